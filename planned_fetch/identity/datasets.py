@@ -1,0 +1,104 @@
+"""The length and identity of any dataset, found without reading a sample or importing its library."""
+
+import inspect
+import os
+from typing import Any
+
+from planned_fetch.identity.description import Description, canonical, canonical_integers, digest
+from planned_fetch.identity.paimon import describe_window_dataset
+
+MAX_LENGTH = 2**62
+_MAX_NAMED_PARTS = 8
+
+
+def length_of(dataset: Any) -> int:
+    """The length of a map-style dataset. Any other object, and an empty dataset, is refused."""
+    kind = type(dataset)
+    if _is_a(dataset, "torch", "IterableDataset") or (
+        hasattr(kind, "__iter__") and not (hasattr(kind, "__getitem__") and hasattr(kind, "__len__"))
+    ):
+        raise TypeError(
+            f"{kind.__name__} is an iterable dataset, which cannot be read by index and so cannot be "
+            "planned. Use a map-style dataset, with __len__ and __getitem__."
+        )
+    indexed = hasattr(kind, "__getitem__") or hasattr(kind, "__getitems__")
+    if isinstance(dataset, str | bytes) or not (indexed and hasattr(kind, "__len__")):
+        raise TypeError(f"Expected a map-style dataset, with __len__ and __getitem__, not {kind.__name__}.")
+    return checked_length(len(dataset))
+
+
+def checked_length(length: int) -> int:
+    if length == 0:
+        raise ValueError("The dataset is empty: there is nothing to plan or fetch.")
+    if not 0 < length <= MAX_LENGTH:
+        raise ValueError(f"A dataset's length must be from 1 to 2**62, but it is {length}.")
+    return length
+
+
+def describe(dataset: Any, identity: Any = None) -> Description:
+    """The dataset's identity, with its length. A given `identity` replaces what the dataset offers."""
+    if identity is None:
+        identity = getattr(dataset, "identity", None)
+    found = _recognise(dataset) if identity is None else _declared(dataset, identity)
+    return found.including(length=len(dataset))
+
+
+def _declared(dataset: Any, identity: Any) -> Description:
+    if inspect.ismethod(identity):
+        identity = identity()
+    if isinstance(identity, Description):
+        return identity
+    try:
+        return Description.of(identity=identity if isinstance(identity, str) else canonical(identity))
+    except TypeError as error:
+        raise TypeError(f"The identity of {type(dataset).__name__} cannot be stored. {error}") from None
+
+
+def _recognise(dataset: Any) -> Description:
+    if _is_a(dataset, "torch", "Subset"):
+        return _describe_subset(dataset)
+    if _is_a(dataset, "torch", "ConcatDataset"):
+        return _describe_parts([describe(part) for part in dataset.datasets])
+    if _is_a(dataset, "pypaimon", "ContiguousWindowDataset"):
+        return describe_window_dataset(dataset)
+    if isinstance(getattr(dataset, "_fingerprint", None), str):
+        return Description.of(kind="huggingface", fingerprint=dataset._fingerprint)
+    if all(hasattr(dataset, name) for name in ("root", "samples", "class_to_idx")):
+        return _describe_folder(dataset)
+    return Description()
+
+
+def _describe_subset(subset: Any) -> Description:
+    """The whole's fields stay visible, so that a refusal names them and its snapshot can be reopened."""
+    whole = describe(subset.dataset)
+    try:
+        chosen = canonical_integers(subset.indices)
+    except (TypeError, ValueError):
+        chosen = canonical(list(subset.indices))
+    outer = whole.get("subset")
+    return whole.including(subset=f"{chosen} of {whole.get('length')}" + (f" in {outer}" if outer else ""))
+
+
+def _describe_parts(parts: list[Description]) -> Description:
+    if len(parts) > _MAX_NAMED_PARTS:
+        return Description.of(kind="concat", parts=digest(canonical(parts)))
+    named = {}
+    for number, part in enumerate(parts):
+        snapshot = part.get("snapshot")
+        named[f"part{number}"] = (f"s{snapshot}" if snapshot else "") + digest(str(part))
+    return Description.of(kind="concat", **named)
+
+
+def _describe_folder(folder: Any) -> Description:
+    """torchvision's `DatasetFolder`: names relative to the root, so that the folder may move."""
+    root = os.path.expanduser(os.fspath(folder.root))
+    listing = "\n".join(
+        os.fspath(path).removeprefix(root).lstrip(os.sep) + f"\t{label}" for path, label in folder.samples
+    )
+    return Description.of(kind="folder", files=digest(listing))
+
+
+def _is_a(value: Any, package: str, name: str) -> bool:
+    return any(
+        kind.__name__ == name and kind.__module__.partition(".")[0] == package for kind in type(value).__mro__
+    )

@@ -1,0 +1,1 @@
+"""What each step holds, as a pure function of the seed and the settings."""

@@ -1,0 +1,1 @@
+"""Our own datasets, and what the loader may ask of any dataset."""

@@ -1,0 +1,61 @@
+"""What our own datasets offer beyond `__getitem__`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from planned_fetch.arguments import integer
+from planned_fetch.identity.description import Description
+from planned_fetch.planning.keys import Indices
+
+
+class Source(Dataset[Any], ABC):
+    """A map-style dataset that reads in bulk and keeps the user's code apart from its reads.
+
+    That split lets the loader read a whole batch at once and still seed the user's code per sample.
+    Every method may be called from several threads at once, and an instance can be pickled.
+    """
+
+    identity: Description
+    fork_safe: bool = True
+    # The user's per-sample code, applied to each result of `_read_samples`.
+    _finish: Callable[[Any], Any] | None = None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _read_samples(self, indices: Indices) -> list[Any]:
+        """Unfinished samples at valid indices. They share no memory with a cache or with each other."""
+
+    @abstractmethod
+    def _read_batch(self, indices: Indices) -> Any:
+        """The same as `collate(self._read_samples(indices), keep_irregular=True)`, without the samples."""
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return self.__getitems__(range(len(self))[index])
+        return self._finished([index])[0]
+
+    def __getitems__(self, indices: Iterable[int]) -> list[Any]:
+        if type(self).__getitem__ is not Source.__getitem__:
+            # A subclass changed what a sample is, and a bulk read would pass it by.
+            return [self[index] for index in indices]
+        return self._finished(indices)
+
+    def _finished(self, indices: Iterable[int]) -> list[Any]:
+        checked = self._checked(indices)
+        samples = self._read_samples(checked) if len(checked) else []
+        return samples if self._finish is None else [self._finish(sample) for sample in samples]
+
+    def _checked(self, indices: Iterable[int]) -> Indices:
+        """Valid indices. Negative ones count from the end."""
+        length = len(self)
+        numbers = [index if type(index) is int else integer(index, "An index") for index in indices]
+        for index in (min(numbers), max(numbers)) if numbers else ():
+            if not -length <= index < length:
+                raise IndexError(f"Index {index} is out of range for a dataset of {length} samples.")
+        return np.array(numbers, np.int64) % max(length, 1)

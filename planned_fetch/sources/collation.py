@@ -1,0 +1,130 @@
+"""How samples become a batch: torch's rules, with faster leaves that can be stacked into given memory."""
+
+import datetime
+import decimal
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data._utils import collate as torch_collate
+
+Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
+_Leaf = Callable[..., Any]
+
+_TORCH_DTYPES = {
+    np.dtype(name): getattr(torch, name)
+    for name in "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 float32 float64".split()
+}
+
+
+class WholeList(list[Any]):
+    """A table cell that is one value. Collation keeps it whole, where it would transpose a list."""
+
+
+class WholeDict(dict[Any, Any]):
+    """A table cell that is one value. Collation keeps it whole, where it would transpose a dict."""
+
+
+_KEPT_WHOLE = (
+    type(None), WholeList, WholeDict, decimal.Decimal, datetime.date, datetime.time, datetime.timedelta,
+)  # fmt: skip
+
+
+def allocate_private(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Memory from torch, aligned as in every other path: some kernels round differently by alignment."""
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def collate(
+    samples: Sequence[Any], allocate: Allocate = allocate_private, *, keep_irregular: bool = False
+) -> Any:
+    """The structures and dtypes of torch's `default_collate`, with tensors always contiguous.
+
+    With `keep_irregular`, values that torch would refuse (nulls, decimals, dates, tensors of unequal
+    shape) become a list with one entry a sample.
+    """
+    return Collator(keep_irregular)(samples, allocate)
+
+
+class Collator:
+    """`collate`, with its table of leaf types built once."""
+
+    def __init__(self, keep_irregular: bool) -> None:
+        # Types that the user has registered with torch keep the user's function.
+        leaves = {
+            kind: _FASTER.get(leaf, leaf) for kind, leaf in torch_collate.default_collate_fn_map.items()
+        }
+        if keep_irregular:
+            leaves = {kind: _or_list(leaf) for kind, leaf in leaves.items()} | dict.fromkeys(
+                _KEPT_WHOLE, _as_list
+            )
+        self._leaves = leaves
+
+    def __call__(self, samples: Sequence[Any], allocate: Allocate) -> Any:
+        leaves = _Leaves(self._leaves)
+        leaves.allocate = allocate
+        return torch_collate.collate(samples, collate_fn_map=leaves)
+
+
+class _Leaves(dict[Any, _Leaf]):
+    """torch hands this table to every leaf function, so it also carries where to put the results."""
+
+    allocate: Allocate
+
+
+def stack_tensors(values: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    first = values[0]
+    if first.is_nested or first.layout != torch.strided:
+        return torch_collate.collate_tensor_fn(values)  # Raises torch's own explanation.
+    dtype = first.dtype
+    if not first.is_cpu or first.is_quantized or any(
+        type(value) is not torch.Tensor or value.dtype != dtype or value.requires_grad for value in values
+    ):  # fmt: skip
+        return torch.stack(tuple(values))
+    allocate = getattr(collate_fn_map, "allocate", allocate_private)
+    return torch.stack(tuple(values), out=allocate((len(values), *first.shape), dtype))
+
+
+def _stack_arrays(values: Sequence[Any], *, collate_fn_map: _Leaves) -> Any:
+    dtype, shape = values[0].dtype, values[0].shape
+    if dtype not in _TORCH_DTYPES or not shape or any(
+        type(value) is not np.ndarray or value.dtype != dtype or value.shape != shape for value in values
+    ):  # fmt: skip
+        return torch_collate.collate_numpy_array_fn(values, collate_fn_map=collate_fn_map)
+    stacked = collate_fn_map.allocate((len(values), *shape), _TORCH_DTYPES[dtype])
+    np.concatenate(values, out=stacked.numpy().reshape(len(values) * shape[0], *shape[1:]))
+    return stacked
+
+
+def _numbers(kind: type, dtype: torch.dtype, general: _Leaf) -> _Leaf:
+    def stack(values: Sequence[Any], *, collate_fn_map: _Leaves) -> Any:
+        if set(map(type, values)) != {kind}:
+            return general(values)
+        stacked = allocate_private((len(values),), dtype)
+        stacked.numpy()[:] = values
+        return stacked
+
+    return stack
+
+
+def _as_list(values: Sequence[Any], *, collate_fn_map: _Leaves) -> list[Any]:
+    return list(values)
+
+
+def _or_list(leaf: _Leaf) -> _Leaf:
+    def stack_or_list(values: Sequence[Any], *, collate_fn_map: _Leaves) -> Any:
+        shape = getattr(values[0], "shape", ())
+        if any(isinstance(value, _KEPT_WHOLE) or getattr(value, "shape", ()) != shape for value in values):
+            return list(values)
+        return leaf(values, collate_fn_map=collate_fn_map)
+
+    return stack_or_list
+
+
+_FASTER: dict[_Leaf, _Leaf] = {
+    torch_collate.collate_tensor_fn: stack_tensors,
+    torch_collate.collate_numpy_array_fn: _stack_arrays,
+    torch_collate.collate_int_fn: _numbers(int, torch.int64, torch_collate.collate_int_fn),
+    torch_collate.collate_float_fn: _numbers(float, torch.float64, torch_collate.collate_float_fn),
+}
