@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+BENCHMARKS ?= windows frames small large fetch slow resume
 BIN := $(VENV)/bin
 
 export AWS_EC2_METADATA_DISABLED := true
@@ -19,7 +20,7 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/lint-imports
 
 bench: $(VENV)/has-benchmarks
-	$(BIN)/python -m examples.benchmarks $(ARGS)
+	for name in $(BENCHMARKS); do $(BIN)/python examples/benchmarks/$$name.py || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

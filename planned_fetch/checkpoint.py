@@ -106,10 +106,7 @@ class Checkpoint:
     def _dataset_remedy(self, differing: Mapping[str, object]) -> str:
         snapshot, schema = self.dataset.get("snapshot"), self.dataset.get("schema")
         if snapshot and ("snapshot" in differing or "schema" in differing):
-            return (
-                f"Open the table with snapshot_id={snapshot}, schema_id={schema}; "
-                "snapshot_of(state) gives both."
-            )
+            return f"Open the table with snapshot_id={snapshot}, schema_id={schema}; snapshot_of(state) gives both."
         if snapshot and "uuid" in differing:
             return (
                 f"This snapshot {snapshot} is not the one that was read: it is another table's, or a rollback "
@@ -121,11 +118,7 @@ class Checkpoint:
         if "planner" in differing and self.plan.get("planner"):
             return "It was saved by a loader without a planner: pass planner=None."
         arguments = ", ".join(f"{name}={saved}" for name, (saved, _) in differing.items() if saved)
-        return (
-            f"Build the {'loader' if self.plan.get('planner') else 'planner'} with {arguments}."
-            if differing
-            else ""
-        )
+        return f"Build the {'loader' if self.plan.get('planner') else 'planner'} with {arguments}." if differing else ""
 
 
 def _description(state: Mapping[Any, Any], key: str) -> Description:

@@ -99,6 +99,4 @@ def _describe_folder(folder: Any) -> Description:
 
 
 def _is_a(value: Any, package: str, name: str) -> bool:
-    return any(
-        kind.__name__ == name and kind.__module__.partition(".")[0] == package for kind in type(value).__mro__
-    )
+    return any(kind.__name__ == name and kind.__module__.partition(".")[0] == package for kind in type(value).__mro__)

@@ -29,6 +29,7 @@ def hash_of(*values: int) -> int:
 def extend(states: Words | int, values: Words) -> Words:
     """`hash_of(*earlier, value)` for arrays, given `states = hash_of(*earlier)`."""
     golden, first, second, by30, by27, by31 = _CONSTANTS
+    mixed: Words
     if isinstance(states, int):
         mixed = values * golden + np.array((states + _GOLDEN) & _MASK, np.uint64)
     else:

@@ -59,9 +59,7 @@ class PlannedKeys(Sequence[SampleKey]):
             return True
         if not isinstance(other, PlannedKeys | list | tuple):
             return NotImplemented
-        return len(self) == len(other) and all(
-            ours == theirs for ours, theirs in zip(self, other, strict=True)
-        )
+        return len(self) == len(other) and all(ours == theirs for ours, theirs in zip(self, other, strict=True))
 
     def __hash__(self) -> int:
         return hash(tuple(self))
@@ -94,6 +92,4 @@ class StepPlan:
         each, extra = divmod(len(self.keys), world_size)
         count = each + (rank < extra)
         start = rank * each + min(rank, extra) if count else rank % len(self.keys)
-        return StepPlan(
-            self.step, self.epoch, self.keys[start : start + max(count, 1)], self._is_filler or not count
-        )
+        return StepPlan(self.step, self.epoch, self.keys[start : start + max(count, 1)], self._is_filler or not count)

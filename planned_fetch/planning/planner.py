@@ -40,7 +40,7 @@ class Planner:
             identity = Description.of(length=length)
         else:
             length, identity = length_of(dataset), describe(dataset)
-        self.__attrs_init__(  # type: ignore[attr-defined]
+        self.__attrs_init__(
             length,
             integer_in(global_batch_size, "global_batch_size", 1),
             seed_from(seed),

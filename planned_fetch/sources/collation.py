@@ -14,7 +14,20 @@ _Leaf = Callable[..., Any]
 
 _TORCH_DTYPES = {
     np.dtype(name): getattr(torch, name)
-    for name in "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 float32 float64".split()
+    for name in [
+        "bool",
+        "uint8",
+        "int8",
+        "uint16",
+        "int16",
+        "uint32",
+        "int32",
+        "uint64",
+        "int64",
+        "float16",
+        "float32",
+        "float64",
+    ]
 }
 
 
@@ -36,9 +49,7 @@ def allocate_private(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
-def collate(
-    samples: Sequence[Any], allocate: Allocate = allocate_private, *, keep_irregular: bool = False
-) -> Any:
+def collate(samples: Sequence[Any], allocate: Allocate = allocate_private, *, keep_irregular: bool = False) -> Any:
     """The structures and dtypes of torch's `default_collate`, with tensors always contiguous.
 
     With `keep_irregular`, values that torch would refuse (nulls, decimals, dates, tensors of unequal
@@ -52,13 +63,9 @@ class Collator:
 
     def __init__(self, keep_irregular: bool) -> None:
         # Types that the user has registered with torch keep the user's function.
-        leaves = {
-            kind: _FASTER.get(leaf, leaf) for kind, leaf in torch_collate.default_collate_fn_map.items()
-        }
+        leaves = {kind: _FASTER.get(leaf, leaf) for kind, leaf in torch_collate.default_collate_fn_map.items()}
         if keep_irregular:
-            leaves = {kind: _or_list(leaf) for kind, leaf in leaves.items()} | dict.fromkeys(
-                _KEPT_WHOLE, _as_list
-            )
+            leaves = {kind: _or_list(leaf) for kind, leaf in leaves.items()} | dict.fromkeys(_KEPT_WHOLE, _as_list)
         self._leaves = leaves
 
     def __call__(self, samples: Sequence[Any], allocate: Allocate) -> Any:

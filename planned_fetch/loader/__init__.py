@@ -1,0 +1,1 @@
+"""The cursor, and an ordered window of steps in flight."""

@@ -1,0 +1,42 @@
+"""How many batches may be in flight."""
+
+import math
+
+import attrs
+
+_DEFAULT_BYTES_PER_WORKER = 2**28
+# Adapting stops at this many tasks a worker, or samples a reader: enough to ride out a sample that takes
+# some tens of times as long as the others.
+_MAX_TASKS_PER_WORKER = 32
+_MAX_SAMPLES_PER_READER = 64
+
+
+@attrs.define(kw_only=True)
+class Depth:
+    """Fixed by `prefetch_factor`, or else deepened whenever the trainer waits while a reader is idle."""
+
+    worker_count: int
+    reader_count: int
+    prefetch_factor: int | None
+    prefetch_bytes: int | None
+    _learnt: int = 0
+
+    def allowed(self, batch_size: int, batch_bytes: int | None) -> int:
+        """`batch_bytes` is None until a batch has been seen."""
+        one_round = max(self.worker_count, math.ceil(self.reader_count / batch_size))
+        if self.prefetch_factor is None:
+            batches = max(2 * one_round, self._learnt)
+        else:
+            batches = self.prefetch_factor * self.worker_count
+        if batch_bytes is None:
+            return min(batches, one_round if self.prefetch_bytes is None else 1)
+        budget = self.prefetch_bytes or self.worker_count * max(_DEFAULT_BYTES_PER_WORKER, batch_bytes)
+        return max(1, min(batches, budget // max(batch_bytes, 1)))
+
+    def deepen(self, in_flight: int, batch_size: int) -> None:
+        ceiling = max(
+            _MAX_TASKS_PER_WORKER * self.worker_count,
+            _MAX_SAMPLES_PER_READER * self.reader_count // batch_size,
+            2 * self.reader_count,  # A dataset that reads in bulk keeps one reader busy with each task.
+        )
+        self._learnt = max(self._learnt, min(ceiling, in_flight + 1 + in_flight // 4))

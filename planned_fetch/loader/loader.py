@@ -1,0 +1,204 @@
+"""The public loader: options in, batches and checkpoints out."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from multiprocessing.context import BaseContext
+from typing import Any, Literal, TypeVar
+
+import torch
+
+from planned_fetch.arguments import flag, integer_in, number_in, seed_from
+from planned_fetch.checkpoint import Checkpoint
+from planned_fetch.identity.datasets import describe, length_of
+from planned_fetch.loader import options
+from planned_fetch.loader.depth import Depth
+from planned_fetch.loader.devices import Placement
+from planned_fetch.loader.requests import Wanted
+from planned_fetch.loader.run import Pass, Run
+from planned_fetch.loader.stats import Ledger, LoaderStats
+from planned_fetch.loader.window import Window
+from planned_fetch.planning.keys import SampleKey
+from planned_fetch.planning.plan import StepPlan
+from planned_fetch.planning.planner import Planner, describe_settings, require_made_for
+from planned_fetch.workers.pool import Pool
+from planned_fetch.workers.processes import choose_context
+from planned_fetch.workers.tasks import Recipe, ResetFn
+
+_Self = TypeVar("_Self", bound="PlannedSampleLoader")
+
+
+class PlannedSampleLoader:
+    """Iterates this rank's batches of a planner's steps, or fetches the samples of given keys.
+
+    Every option is described in docs/loader.md. Those that torch's `DataLoader` has keep their meaning.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        planner: Planner | None = None,
+        *,
+        num_workers: int = 0,
+        threads_per_worker: int = 1,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        seed: int | None = None,
+        identity: Any = None,
+        prefetch_factor: int | None = None,
+        prefetch_bytes: int | None = None,
+        persistent_workers: bool = True,
+        multiprocessing_context: BaseContext | str | None = None,
+        worker_init_fn: Callable[[int], object] | None = None,
+        worker_reset_fn: ResetFn | Sequence[ResetFn] | None = None,
+        timeout: float | None = 0,
+        io_retries: int = 3,
+        on_error: Literal["raise", "replace"] = "raise",
+        max_replaced_rate: float = 0.01,
+        pin_memory: bool = False,
+        device: torch.device | str | None = None,
+    ) -> None:
+        length = length_of(dataset)
+        self._identity = describe(dataset, identity)
+        if planner is not None:
+            if not isinstance(planner, Planner):
+                raise TypeError(f"planner must be a Planner or None, not {type(planner).__name__}.")
+            require_made_for(planner, self._identity if identity is None else describe(dataset))
+        recipe = Recipe(
+            dataset=dataset,
+            seed=_seed_of(planner, seed),
+            transform=options.function_or_none(transform, "transform"),
+            collate_fn=options.function_or_none(collate_fn, "collate_fn"),
+            threads=integer_in(threads_per_worker, "threads_per_worker", 1, options.MAX_THREADS),
+            init_fn=options.function_or_none(worker_init_fn, "worker_init_fn"),
+            reset_fns=options.reset_functions(worker_reset_fn),
+            io_retries=integer_in(io_retries, "io_retries", 0, 100),
+            replaces_errors=options.replaces_errors(on_error),
+        )
+        pool = Pool(
+            recipe=recipe,
+            process_count=integer_in(num_workers, "num_workers", 0, options.MAX_WORKERS),
+            context=choose_context(multiprocessing_context, fork_safe=options.is_fork_safe(dataset)),
+            timeout_s=number_in(timeout or 0, "timeout", 0) or None,
+            is_persistent=flag(persistent_workers, "persistent_workers"),
+        )
+        depth = Depth(
+            worker_count=pool.worker_count,
+            reader_count=pool.reader_count,
+            prefetch_factor=options.positive_or_none(prefetch_factor, "prefetch_factor"),
+            prefetch_bytes=options.positive_or_none(prefetch_bytes, "prefetch_bytes"),
+        )
+        placement = Placement.choose(device, flag(pin_memory, "pin_memory"))
+        window = Window(pool, depth, placement, Ledger(number_in(max_replaced_rate, "max_replaced_rate", 0, 1)))
+        self._run = Run(planner, window, length, *_ranks(rank, world_size))
+        options.warn_of_private_state(recipe)
+
+    @property
+    def dataset(self) -> Any:
+        return self._run.window.pool.recipe.dataset
+
+    @property
+    def planner(self) -> Planner | None:
+        return self._run.planner
+
+    @property
+    def step(self) -> int:
+        """The first step not yet delivered. Prefetching never advances it."""
+        return self._run.cursor.step
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the pass under way, or else of the next pass."""
+        return self._run.cursor.epoch
+
+    @property
+    def last_plan(self) -> StepPlan | None:
+        """The plan of the batch just delivered."""
+        return self._run.last_plan
+
+    def __len__(self) -> int:
+        """The batches in a whole epoch, wherever the cursor is."""
+        return self._run.required_planner().steps_per_epoch
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        """One pass, to the end of an epoch. Its position is bound at the first `next()`."""
+        self._run.required_planner()
+        return Pass(self._run)
+
+    def fetch_samples(self, keys: Iterable[SampleKey], *, advance: bool = True) -> dict[SampleKey, Any]:
+        """The samples of these keys, transformed but not collated, in the keys' order.
+
+        Outside a pass, fetching exactly the cursor's step (whole, or this rank's share) delivers that step,
+        unless `advance` is false. Any other keys leave the cursor where it is.
+        """
+        wanted = Wanted.checked(keys, self._run.length)
+        return dict(zip(wanted.keys, self._run.fetch(wanted, flag(advance, "advance")), strict=True))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of `epoch`, but keep a restored or sought position in it that is not used yet."""
+        self._run.cursor.set_epoch(integer_in(epoch, "epoch", 0))
+        self._run.follow_cursor()
+
+    def seek(self, step: int) -> None:
+        """Make `step` the next one delivered, forwards or backwards. Nothing in between is read."""
+        self._run.cursor.seek(integer_in(step, "step", 0))
+        self._run.follow_cursor()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Six ints and strings, the same on every rank."""
+        if self.planner is not None and self._run.has_fetched and not self._run.cursor.has_moved:
+            warnings.warn(
+                f"Samples were fetched, but the cursor never moved from step {self.step}, so a resume will start "
+                "there. Fetch exactly planner.plan(loader.step).keys, or call loader.seek(step) before saving.",
+                stacklevel=2,
+            )
+        return self._checkpoint().to_state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a checkpoint. One that stands for other samples is refused, and nothing changes."""
+        saved = Checkpoint.from_state(state)
+        saved.require_same_run(self._checkpoint())
+        self._run.cursor.restore(saved.step, saved.epoch)
+        self._run.last_plan, self._run.has_fetched = None, False
+        self._run.follow_cursor()
+
+    def stats(self) -> LoaderStats:
+        return self._run.window.stats()
+
+    def close(self) -> None:
+        """Stop the workers. Delivered batches and the position stay, and further use starts new workers."""
+        self._run.window.close()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(
+            step=self.step,
+            epoch=self.epoch,
+            seed=self._run.window.pool.recipe.seed,
+            dataset=self._identity,
+            plan=describe_settings(self.planner),
+        )
+
+
+def _seed_of(planner: Planner | None, seed: int | None) -> int:
+    if planner is None:
+        return seed_from(0 if seed is None else seed)
+    if seed is not None and seed_from(seed) != planner.seed:
+        raise ValueError(f"seed is {seed}, but the planner's is {planner.seed}. Give the seed to the planner only.")
+    return planner.seed
+
+
+def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    size = 1 if world_size is None else integer_in(world_size, "world_size", 1)
+    if rank is None and size > 1:
+        raise ValueError(f"world_size={size} needs a rank.")
+    return integer_in(rank or 0, "rank", 0, size - 1), size

@@ -1,0 +1,76 @@
+"""What a loader has done so far, and the limit on replaced samples."""
+
+import logging
+import time
+
+import attrs
+
+from planned_fetch.workers.errors import FetchError
+from planned_fetch.workers.scheduler import Totals
+from planned_fetch.workers.tasks import Done, Task
+
+logger = logging.getLogger("planned_fetch")
+
+# The rate is taken over at least this many samples, so that one bad sample early on is not "100%".
+_MIN_SAMPLES_FOR_RATE = 1000
+
+
+@attrs.frozen(kw_only=True)
+class LoaderStats:
+    """Figures since this loader was first asked for a batch. None of them is in a checkpoint."""
+
+    samples: int
+    samples_per_s: float
+    wait_fraction: float
+    worker_utilization: float
+    bytes_in_flight: int
+    restarts: int
+    replacements: int
+
+
+@attrs.define
+class Ledger:
+    max_replaced_rate: float
+    totals: Totals = attrs.Factory(Totals)
+    _samples: int = 0
+    _replacements: int = 0
+    _waited_s: float = 0.0
+    _first_request: float | None = None
+
+    def note_wait(self, since: float) -> None:
+        if self._first_request is None:
+            self._first_request = since
+        self._waited_s += time.perf_counter() - since
+
+    def note_delivery(self, task: Task, done: Done) -> None:
+        """Raises `FetchError`, and counts nothing, if this batch would pass the limit on replacements."""
+        samples, replacements = self._samples + len(task.indices), self._replacements + len(done.replacements)
+        if done.replacements and replacements > self.max_replaced_rate * max(samples, _MIN_SAMPLES_FOR_RATE):
+            last = done.replacements[-1]
+            raise FetchError(
+                f"{replacements} of {samples} samples have failed, which is past max_replaced_rate="
+                f"{self.max_replaced_rate:g}. The last was while {task.describe(last.position)}: {last.reason}",
+                task.key_at(last.position),
+                task.step,
+            )
+        for replaced in done.replacements:
+            doing = task.describe(replaced.position)
+            logger.warning(
+                "Index %d replaces a sample that failed while %s: %s",
+                replaced.substitute_index,
+                doing,
+                replaced.reason,
+            )
+        self._samples, self._replacements = samples, replacements
+
+    def stats(self, reader_count: int, bytes_in_flight: int) -> LoaderStats:
+        per_s = 0.0 if self._first_request is None else 1 / (time.perf_counter() - self._first_request)
+        return LoaderStats(
+            samples=self._samples,
+            samples_per_s=self._samples * per_s,
+            wait_fraction=self._waited_s * per_s,
+            worker_utilization=self.totals.busy_s * per_s / reader_count,
+            bytes_in_flight=bytes_in_flight,
+            restarts=self.totals.restarts,
+            replacements=self._replacements,
+        )

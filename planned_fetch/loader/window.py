@@ -1,0 +1,191 @@
+"""The steps in flight, delivered in order."""
+
+import os
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import attrs
+
+from planned_fetch.loader.depth import Depth
+from planned_fetch.loader.devices import Placement, Stager
+from planned_fetch.loader.requests import Request
+from planned_fetch.loader.stats import Ledger, LoaderStats
+from planned_fetch.planning.plan import StepPlan
+from planned_fetch.planning.planner import Planner
+from planned_fetch.workers.errors import FetchError
+from planned_fetch.workers.loans import Loans
+from planned_fetch.workers.pool import Pool
+from planned_fetch.workers.scheduler import Scheduler, Ticket
+from planned_fetch.workers.tasks import Done, Stage, Task
+
+_T = TypeVar("_T")
+
+
+@attrs.frozen
+class Feed:
+    """Which part of each step is wanted, and in which form."""
+
+    planner: Planner
+    rank: int
+    world_size: int
+    collate: bool
+
+    def plan(self, step: int) -> StepPlan:
+        return self.planner.plan(step).for_rank(self.rank, self.world_size)
+
+
+@attrs.define(eq=False)
+class _Entry:
+    ticket: Ticket
+    plan: StepPlan | None = None
+    staged: Any = None
+
+
+class Window:
+    """Starts its workers when first asked, and again after `close()`, a fork or being pickled."""
+
+    def __init__(self, pool: Pool, depth: Depth, placement: Placement | None, ledger: Ledger) -> None:
+        self.pool, self._depth, self._placement, self._ledger = pool, depth, placement, ledger
+        self._loans = Loans()
+        self._scheduler: Scheduler | None = None
+        self._stager: Stager | None = None
+        self._stop_workers: Callable[[], object] = lambda: None
+        self._owner_pid = 0
+        self._feed: Feed | None = None
+        self._entries: deque[_Entry] = deque()
+        self._next_step = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Window, (self.pool, self._depth, self._placement, self._ledger)
+
+    def take(self, feed: Feed, step: int, stop: int) -> tuple[StepPlan, Any]:
+        """A step's plan and value. The steps after it, short of `stop`, are then in flight."""
+        return self._guarded(feed.rank, self._take, feed, step, step + 1 if self.pool.is_inline else stop)
+
+    def fetch(self, rank: int, requests: Sequence[Request]) -> list[Any]:
+        """The samples of each request. The steps in flight stay so."""
+        return self._guarded(rank, self._fetch, requests)
+
+    def drop_unless_at(self, step: int) -> None:
+        if self._next_step - len(self._entries) != step:
+            self._drop()
+
+    def close(self) -> None:
+        self._entries.clear()
+        self._scheduler = self._stager = self._feed = None
+        self._stop_workers()
+
+    def stats(self) -> LoaderStats:
+        expected_bytes = (self._scheduler and self._scheduler.recent_peak_bytes) or 0
+        outcomes = [entry.ticket.outcome for entry in list(self._entries)]
+        sizes = [outcome.parcel.nbytes if isinstance(outcome, Done) else expected_bytes for outcome in outcomes]
+        return self._ledger.stats(self.pool.reader_count, sum(sizes))
+
+    def _guarded(self, rank: int, work: Callable[..., _T], *arguments: Any) -> _T:
+        started = time.perf_counter()
+        try:
+            if self._scheduler is None or self._owner_pid != os.getpid():
+                self._start(rank)
+            return work(self._scheduler, *arguments)
+        except BaseException as error:
+            if isinstance(error, FetchError) and error.key is not None:
+                self._drop()
+            else:
+                # An interrupt may have come between any two lines. Tasks are repeatable, so start afresh.
+                self.close()
+            raise
+        finally:
+            self._ledger.note_wait(started)
+
+    def _start(self, rank: int) -> None:
+        self.close()
+        self._scheduler = self.pool.start(rank, self._loans, self._ledger.totals)
+        self._owner_pid = os.getpid()
+        parts: list[Scheduler | Stager] = [self._scheduler]
+        self._stop_workers = weakref.finalize(self, _close_all, parts, self._owner_pid)
+        if self._placement is not None:
+            self._stager = Stager(self._placement)
+            parts.append(self._stager)
+
+    def _drop(self) -> None:
+        self._entries.clear()
+        self._feed = None
+        if self._scheduler is not None and self._owner_pid == os.getpid():
+            self._scheduler.cancel_all()
+
+    def _take(self, scheduler: Scheduler, feed: Feed, step: int, stop: int) -> tuple[StepPlan, Any]:
+        if self._next_step - len(self._entries) != step or (feed is not self._feed and feed != self._feed):
+            self._drop()
+            self._feed, self._next_step = feed, step
+        scheduler.collect()
+        batch_size = -(-feed.planner.global_batch_size // feed.world_size)
+        if not self._entries:
+            self._fill(scheduler, feed, stop, batch_size)
+        head = self._entries[0]
+        while head.ticket.outcome is None:
+            scheduler.wait_for(head.ticket)
+            if head.ticket.outcome is None:
+                if scheduler.has_idle_readers():
+                    self._depth.deepen(len(self._entries), batch_size)
+                self._fill(scheduler, feed, stop, batch_size)
+        value = self._deliver(self._entries.popleft())
+        self._fill(scheduler, feed, stop, batch_size)
+        if self._stager is not None and self._entries:
+            self._stage_early(self._stager, self._entries[0])
+        assert head.plan is not None
+        return head.plan, value
+
+    def _fill(self, scheduler: Scheduler, feed: Feed, stop: int, batch_size: int) -> None:
+        room = self._depth.allowed(batch_size, scheduler.recent_peak_bytes) - len(self._entries)
+        for step in range(self._next_step, min(stop, self._next_step + room)):
+            plan = feed.plan(step)
+            indices, draws = plan.keys.indices(), plan.keys.draws()
+            task = Task(scheduler.next_task_id, step, plan.epoch, 0, feed.collate, indices, draws)
+            self._entries.append(_Entry(scheduler.submit(task), plan))
+            self._next_step = step + 1
+
+    def _fetch(self, scheduler: Scheduler, requests: Sequence[Request]) -> list[Any]:
+        tickets = [scheduler.submit(request.as_task(scheduler.next_task_id)) for request in requests]
+        values = []
+        for ticket in tickets:
+            while ticket.outcome is None:
+                scheduler.wait_for(ticket)
+            values.append(self._deliver(_Entry(ticket)))
+        return values
+
+    def _stage_early(self, stager: Stager, entry: _Entry) -> None:
+        if isinstance(done := entry.ticket.outcome, Done):
+            try:
+                entry.staged = stager.stage(_open(entry.ticket.task, done))
+            except FetchError as error:
+                entry.ticket.outcome = error  # It is the next step's, not that of the one being delivered.
+
+    def _deliver(self, entry: _Entry) -> Any:
+        task, outcome = entry.ticket.task, entry.ticket.outcome
+        if isinstance(outcome, FetchError):
+            raise outcome
+        assert outcome is not None
+        if self._stager is None:
+            value = _open(task, outcome)
+        else:
+            value = self._stager.hand_over(entry.staged or self._stager.stage(_open(task, outcome)))
+        self._ledger.note_delivery(task, outcome)
+        return value
+
+
+def _open(task: Task, done: Done) -> Any:
+    try:
+        return done.parcel.open()
+    except Exception as error:
+        message = f"{type(error).__name__} while {task.describe(Stage.SENDING)}: {error}"
+        raise FetchError(message, None, task.step) from error
+
+
+def _close_all(parts: list[Scheduler | Stager], owner_pid: int) -> None:
+    # A forked child has copies of these objects, but the workers are its parent's.
+    if os.getpid() == owner_pid:
+        for part in parts:
+            part.close()

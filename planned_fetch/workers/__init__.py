@@ -1,0 +1,1 @@
+"""Turning keys into batches: one scheduler over inline, thread and process executors."""

@@ -1,0 +1,135 @@
+"""One worker's shared memory: a sparse, nameless file whose slots are used again and again.
+
+The worker owns the slots. It lends one to the trainer by naming it in a reply, and has it back when a later
+task names it.
+"""
+
+import collections
+import contextlib
+import mmap
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterable
+
+import numpy as np
+import numpy.typing as npt
+
+Bytes = npt.NDArray[np.uint8]
+
+_FIRST_SIZE_BYTES = 2**28
+_MIN_SPARE_BYTES = 2**27
+
+
+def nameless_file() -> int:
+    """A descriptor that leaves nothing behind, however its holders end, and takes nothing from /dev/shm."""
+    if hasattr(os, "memfd_create"):
+        with contextlib.suppress(OSError):  # Some sandboxes forbid the call.
+            return os.memfd_create("planned_fetch")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def _give_back(mapping: mmap.mmap, start: int, stop: int) -> None:
+    """Free the whole pages in a range, where the system can."""
+    start = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE
+    if hasattr(mmap, "MADV_REMOVE") and start < stop:
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_REMOVE, start, stop - start)
+
+
+class Slots:
+    """The worker's side. Capacities are powers of two, which costs nothing: untouched pages do not exist."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._lock = threading.Lock()
+        self._map(_FIRST_SIZE_BYTES)
+        self._end = 0
+        self._capacities: dict[int, int] = {}
+        # Free slots that still have their pages, oldest first, and free slots that do not, by capacity.
+        self._warm: dict[int, int] = {}
+        self._warm_bytes = 0
+        self._cold: collections.defaultdict[int, list[int]] = collections.defaultdict(list)
+
+    def take(self, nbytes: int) -> tuple[int, Bytes]:
+        """A free slot's offset, and its first `nbytes`."""
+        capacity = max(1 << (nbytes - 1).bit_length(), mmap.ALLOCATIONGRANULARITY)
+        with self._lock:
+            offset = self._find(capacity)
+            return offset, np.frombuffer(self._mapping, np.uint8, nbytes, offset)
+
+    def release(self, offsets: Iterable[int]) -> None:
+        with self._lock:
+            for offset in offsets:
+                self._warm[offset] = self._capacities[offset]
+                self._warm_bytes += self._capacities[offset]
+
+    def trim(self, batch_bytes: int) -> None:
+        """Keep pages for a few more batches of this size, so that a passing peak does not stay."""
+        with self._lock:
+            while self._warm_bytes > max(_MIN_SPARE_BYTES, 4 * batch_bytes):
+                offset = next(iter(self._warm))
+                capacity = self._warm.pop(offset)
+                self._warm_bytes -= capacity
+                _give_back(self._mapping, offset, offset + capacity)
+                self._cold[capacity].append(offset)
+
+    def _find(self, capacity: int) -> int:
+        for offset in reversed(self._warm):
+            if self._warm[offset] == capacity:
+                self._warm_bytes -= self._warm.pop(offset)
+                return offset
+        if self._cold[capacity]:
+            return self._cold[capacity].pop()
+        offset = self._end
+        if offset + capacity > len(self._mapping):
+            self._map(4 * (offset + capacity))
+        self._end += capacity
+        self._capacities[offset] = capacity
+        return offset
+
+    def _map(self, size_bytes: int) -> None:
+        # The earlier mapping stays for as long as something views it.
+        os.ftruncate(self._descriptor, size_bytes)
+        self._mapping = mmap.mmap(self._descriptor, size_bytes)
+
+
+class Leases:
+    """The trainer's side. A slot is free when the last view of it has gone."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._mapping: mmap.mmap | None = None
+        self._live: dict[int, tuple[int, weakref.ref[Bytes]]] = {}
+        self._ended: collections.deque[int] = collections.deque()
+
+    def lease(self, offset: int, nbytes: int) -> Bytes:
+        if self._mapping is None or offset + nbytes > len(self._mapping):
+            self._mapping = mmap.mmap(self._descriptor, 0)
+        # A fresh array, because NumPy makes it the base of every view, and a tensor's storage holds it too.
+        # A tensor, a memoryview or a slice of one big array can each die while their memory is still in use.
+        array = np.frombuffer(self._mapping, np.uint8, nbytes, offset)
+        ended = self._ended
+        self._live[offset] = nbytes, weakref.ref(array, lambda _: ended.append(offset))
+        return array
+
+    def take_ended(self) -> list[int]:
+        offsets = [self._ended.popleft() for _ in range(len(self._ended))]
+        for offset in offsets:
+            del self._live[offset]
+        return offsets
+
+    def retire(self) -> None:
+        """Once the worker is dead, free all that is not viewed. The rest goes with its last view."""
+        self.take_ended()
+        self._mapping = None
+        if not os.fstat(self._descriptor).st_size:
+            return
+        with mmap.mmap(self._descriptor, 0) as whole:
+            start = 0
+            for offset, (nbytes, _) in sorted(self._live.items()):
+                _give_back(whole, start, offset)
+                start = offset + nbytes
+            _give_back(whole, start, len(whole))

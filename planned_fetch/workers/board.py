@@ -1,0 +1,61 @@
+"""A few integers that tell the scheduler where each reader is, even one that is stuck or dead."""
+
+from typing import Any
+
+from planned_fetch.workers.tasks import Activity
+
+_STARTED, _CANCELLED_BEFORE, _DESKS = 0, 1, 2
+
+
+class Board:
+    """Each cell has one writer, so there is no lock for a killed worker to keep."""
+
+    def __init__(self, memory: Any) -> None:
+        self._cells = memoryview(memory).cast("q")
+
+    @staticmethod
+    def size_bytes(threads: int) -> int:
+        return 8 * (_DESKS + 2 * threads)
+
+    @staticmethod
+    def cancellation(task_id: int) -> tuple[bytes, int]:
+        """What `cancel_before` writes, and where: for a writer that has not mapped the board."""
+        cell = bytearray(8)
+        memoryview(cell).cast("q")[0] = task_id
+        return bytes(cell), 8 * _CANCELLED_BEFORE
+
+    def mark_started(self) -> None:
+        self._cells[_STARTED] = 1
+
+    def cancel_before(self, task_id: int) -> None:
+        self._cells[_CANCELLED_BEFORE] = task_id
+
+    def is_cancelled(self, task_id: int) -> bool:
+        return task_id < self._cells[_CANCELLED_BEFORE]
+
+    def desk(self, thread: int) -> "Desk":
+        return Desk(self._cells[_DESKS + 2 * thread :][:2])
+
+    def activities(self) -> list[Activity] | None:
+        if not self._cells[_STARTED]:
+            return None
+        cells = self._cells[_DESKS:].tolist()
+        return [Activity(task_id, place) for task_id, place in zip(cells[::2], cells[1::2], strict=True) if task_id]
+
+
+class Desk:
+    """One reader's part of the board."""
+
+    def __init__(self, cells: memoryview) -> None:
+        self._cells = cells
+
+    def show(self, task_id: int, place: int) -> None:
+        self._cells[1] = place
+        self._cells[0] = task_id
+
+    @property
+    def place(self) -> int:
+        return self._cells[1]
+
+    def clear(self) -> None:
+        self._cells[0] = 0

@@ -1,0 +1,101 @@
+"""A batch as a pickle, with its large arrays beside it in the arena."""
+
+import copyreg
+import io
+import math
+import pickle
+from typing import Any
+
+import numpy as np
+import torch
+
+from planned_fetch.sources.collation import allocate_private
+from planned_fetch.workers.arena import Bytes, Slots
+
+# Smaller leaves are copied, so that keeping a label does not keep a slot.
+MIN_SHARED_BYTES = 2**15
+
+# A slot's offset, and how many of its bytes are in use.
+Extent = tuple[int, int]
+
+
+class Packer:
+    """Packs one value. What was built in memory from `allocate` is not copied again."""
+
+    def __init__(self, slots: Slots) -> None:
+        self._slots = slots
+        self._allocated: dict[int, Extent] = {}
+        self._extents: list[Extent] = []
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes < MIN_SHARED_BYTES:
+            return allocate_private(shape, dtype)
+        offset, memory = self._slots.take(nbytes)
+        self._allocated[memory.ctypes.data] = offset, nbytes
+        return torch.from_numpy(memory).view(dtype).view(shape)
+
+    def pack(self, value: Any) -> tuple[bytes | None, list[Extent]]:
+        """The pickle and its buffers' extents. A large pickle is None, and lies in one more extent."""
+        stream = io.BytesIO()
+        pickler = pickle.Pickler(stream, pickle.HIGHEST_PROTOCOL, buffer_callback=self._place)
+        pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}
+        pickler.dump(value)
+        is_small = self._place(pickle.PickleBuffer(stream.getbuffer()))
+        extents, self._extents = self._extents, []
+        return stream.getvalue() if is_small else None, extents
+
+    def release_unsent(self) -> None:
+        self._slots.release(offset for offset, _ in [*self._allocated.values(), *self._extents])
+
+    def _place(self, buffer: pickle.PickleBuffer) -> bool:
+        """Move a large buffer to the arena. True tells pickle to keep the buffer in its stream."""
+        raw = buffer.raw()
+        if raw.nbytes < MIN_SHARED_BYTES:
+            return True
+        source = np.frombuffer(raw, np.uint8)
+        extent = self._allocated.get(source.ctypes.data)
+        if extent is not None and extent[1] == raw.nbytes:
+            self._extents.append(self._allocated.pop(source.ctypes.data))
+        else:
+            offset, memory = self._slots.take(raw.nbytes)
+            self._extents.append((offset, raw.nbytes))
+            memory[:] = source
+        return False
+
+
+def unpack(stream: bytes | None, buffers: list[Bytes]) -> Any:
+    if stream is None:
+        return pickle.loads(buffers[-1].data, buffers=buffers[:-1])
+    return pickle.loads(stream, buffers=buffers)
+
+
+def private_copy(memory: Bytes) -> Bytes:
+    copy: Bytes = allocate_private(memory.shape, torch.uint8).numpy()
+    copy[:] = memory
+    return copy
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    """Only the tensor's own bytes: torch pickles the whole storage behind a view, through `torch.save`."""
+    is_plain = tensor.is_cpu and tensor.layout == torch.strided and not (
+        tensor.requires_grad or tensor.is_nested or tensor.is_quantized or tensor.__dict__
+    )  # fmt: skip
+    if not is_plain or not tensor.numel():
+        return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    if not tensor.is_contiguous():
+        # Keep the layout, such as channels-last: it decides which kernels the trainer runs.
+        order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+        return torch.permute, (tensor.permute(order).contiguous(), np.argsort(order).tolist())
+    try:
+        memory = tensor.numpy()
+    except (TypeError, RuntimeError):  # A dtype that NumPy lacks, or a pending conjugation.
+        memory = tensor.resolve_conj().resolve_neg().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
+    return _rebuild_tensor, (pickle.PickleBuffer(memory.data), tensor.dtype, tuple(tensor.shape))
+
+
+def _rebuild_tensor(memory: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    if isinstance(memory, np.ndarray):
+        return torch.from_numpy(memory).view(dtype).view(shape)
+    # The clone is aligned as torch aligns its own memory.
+    return torch.frombuffer(memory, dtype=dtype).view(shape).clone()

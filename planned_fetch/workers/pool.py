@@ -1,0 +1,60 @@
+"""Where a loader's tasks run: the settings, checked, and the scheduler that they make."""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from planned_fetch.workers.loans import Loans
+from planned_fetch.workers.local import InlineExecutor, ThreadExecutor
+from planned_fetch.workers.processes import ProcessExecutor
+from planned_fetch.workers.reader import has_epoch_hooks
+from planned_fetch.workers.scheduler import Scheduler, Totals
+from planned_fetch.workers.tasks import Executor, Recipe
+
+
+@attrs.frozen(kw_only=True)
+class Pool:
+    recipe: Recipe
+    process_count: int
+    context: Any
+    timeout_s: float | None
+    is_persistent: bool
+
+    def __attrs_post_init__(self) -> None:
+        if self.timeout_s and self.is_inline:
+            raise ValueError(
+                "timeout needs num_workers > 0 or threads_per_worker > 1: a read on the trainer's own "
+                "thread cannot be given up."
+            )
+
+    @property
+    def worker_count(self) -> int:
+        return max(self.process_count, 1)
+
+    @property
+    def reader_count(self) -> int:
+        return self.worker_count * self.recipe.threads
+
+    @property
+    def is_inline(self) -> bool:
+        return self.process_count == 0 and self.recipe.threads == 1
+
+    @property
+    def reads_across_epochs(self) -> bool:
+        # In the trainer's process the dataset is the user's own object, whose epoch must not change early.
+        return self.is_persistent and (self.process_count > 0 or not has_epoch_hooks(self.recipe))
+
+    def start(self, rank: int, loans: Loans, totals: Totals) -> Scheduler:
+        def make_executor(watch: Callable[[], None]) -> Executor:
+            if self.process_count:
+                return ProcessExecutor(self.recipe, self.process_count, self.context, rank, loans)
+            return InlineExecutor(self.recipe, watch) if self.is_inline else ThreadExecutor(self.recipe)
+
+        return Scheduler(
+            make_executor,
+            worker_count=self.worker_count,
+            threads=self.recipe.threads,
+            timeout_s=self.timeout_s,
+            totals=totals,
+        )

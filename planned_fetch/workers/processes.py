@@ -1,0 +1,229 @@
+"""The trainer's side of its worker processes."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import select
+import socket
+import time
+import weakref
+from typing import Any
+
+from planned_fetch.workers.arena import Leases, nameless_file
+from planned_fetch.workers.board import Board
+from planned_fetch.workers.channel import Channel
+from planned_fetch.workers.loans import Loans, SharedParcel, starting_own_worker
+from planned_fetch.workers.seeding import seeds_for_worker
+from planned_fetch.workers.serving import STACK_SIGNAL, Post, serve
+from planned_fetch.workers.tasks import Activity, Died, Done, Event, Failed, Recipe, Task
+
+_EXIT_WAIT_S = 1.0
+_LIVENESS_INTERVAL_S = 0.5
+_STACK_WAIT_S = 0.5
+_MAX_STACK_BYTES = 2**18
+
+
+class _Worker:
+    """One process, with its socket, its arena, a lifeline, and a file that holds its board and its stack."""
+
+    def __init__(self, context: Any, recipe: Recipe, post: Post) -> None:
+        self._board_bytes = Board.size_bytes(recipe.threads)
+        self._descriptors = contextlib.ExitStack()
+        _open_workers.add(self)
+        try:
+            with contextlib.ExitStack() as theirs:
+                self._start(context, recipe, post, theirs)
+        except BaseException:
+            self.close_descriptors()
+            raise
+
+    def _start(self, context: Any, recipe: Recipe, post: Post, theirs: contextlib.ExitStack) -> None:
+        self.socket, their_socket = socket.socketpair()
+        self._descriptors.enter_context(self.socket)
+        theirs.enter_context(their_socket)
+        their_socket.setblocking(True)
+        arena = self._own(nameless_file())
+        self._report = self._own(nameless_file())
+        os.write(self._report, bytes(self._board_bytes))
+        their_lifeline, lifeline = os.pipe()
+        self._own(lifeline)
+        theirs.callback(os.close, their_lifeline)
+        socket.send_fds(self.socket, [b"."], [arena, self._report, their_lifeline])
+        self.socket.setblocking(False)
+        self.channel, self.leases = Channel(self.socket), Leases(arena)
+        self.process = context.Process(
+            target=serve, args=(recipe, post, their_socket), name=f"planned_fetch-{post.number}", daemon=True
+        )
+        try:
+            with starting_own_worker():
+                self.process.start()
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise TypeError(
+                f"Workers that start by {context.get_start_method()} need a dataset, transform, collate_fn and "
+                f"hooks that can be pickled: {error}. Define them at the top level of a module."
+            ) from error
+
+    def _own(self, descriptor: int) -> int:
+        self._descriptors.callback(os.close, descriptor)
+        return descriptor
+
+    def close_descriptors(self) -> None:
+        self._descriptors.close()
+
+    def cancel_before(self, task_id: int) -> None:
+        os.pwrite(self._report, *Board.cancellation(task_id))
+
+    def activities(self) -> list[Activity] | None:
+        return Board(os.pread(self._report, self._board_bytes, 0)).activities()
+
+    def stack(self) -> str:
+        """A live worker's stack now, or what a dead one wrote as it crashed. It needs no help from the GIL."""
+        if self.process.is_alive() and self.activities() is not None:
+            self._forget_stack()
+            os.kill(self.process.pid, STACK_SIGNAL)
+            deadline, size = time.monotonic() + _STACK_WAIT_S, 0
+            while time.monotonic() < deadline:
+                time.sleep(0.02)
+                size, size_before = os.fstat(self._report).st_size, size
+                if size == size_before > self._board_bytes:
+                    break
+        text = os.pread(self._report, _MAX_STACK_BYTES, self._board_bytes).decode(errors="replace")
+        self._forget_stack()
+        threads = text.partition("\nExtension modules:")[0].split("\n\n")
+        return "\n\n".join(thread for thread in threads if " in _take\n" not in thread)
+
+    def _forget_stack(self) -> None:
+        os.ftruncate(self._report, self._board_bytes)
+        os.lseek(self._report, self._board_bytes, os.SEEK_SET)
+
+    def ask_to_exit(self) -> None:
+        self.cancel_before(2**63 - 1)
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def reap(self, wait_s: float) -> int:
+        self.process.join(max(wait_s, 0.0))
+        if self.process.is_alive():
+            self.process.kill()
+            # Bounded: a process that waits on a dead disk outlives even SIGKILL.
+            self.process.join(_EXIT_WAIT_S)
+        return -9 if self.process.exitcode is None else int(self.process.exitcode)
+
+    def dispose(self, wait_s: float) -> None:
+        # Reap first: a live worker could still write to its arena.
+        self.reap(wait_s)
+        self.leases.retire()
+        self.close_descriptors()
+        if self.process.exitcode is not None:
+            self.process.close()
+
+
+_open_workers: "weakref.WeakSet[_Worker]" = weakref.WeakSet()
+
+
+def _disown_workers() -> None:
+    """In any forked child. If it kept a lifeline, that worker would outlive the trainer."""
+    for worker in list(_open_workers):
+        worker.close_descriptors()
+
+
+os.register_at_fork(after_in_child=_disown_workers)
+
+
+def choose_context(requested: Any, *, fork_safe: bool) -> Any:
+    """The user's choice, else the platform's, unless that would fork a dataset that cannot bear it."""
+    if isinstance(requested, multiprocessing.context.BaseContext):
+        return requested
+    methods = multiprocessing.get_all_start_methods()
+    if requested is None:
+        default = multiprocessing.get_start_method(allow_none=True) or methods[0]
+        requested = "spawn" if default == "fork" and not fork_safe else default
+    if requested not in methods:
+        raise ValueError(f"multiprocessing_context must be a context or one of {methods}, not {requested!r}.")
+    return multiprocessing.get_context(requested)
+
+
+class ProcessExecutor:
+    def __init__(self, recipe: Recipe, worker_count: int, context: Any, rank: int, loans: Loans) -> None:
+        if multiprocessing.current_process().daemon:
+            raise RuntimeError("A daemon process cannot start workers. Use num_workers=0 in it.")
+        self._recipe, self._context, self._rank, self._loans = recipe, context, rank, loans
+        self._worker_count = worker_count
+        self._workers: dict[int, _Worker] = {}
+        self._numbers_by_descriptor: dict[int, int] = {}
+        self._poller = select.poll()
+        self._started_count = 0
+        self._next_liveness_check = 0.0
+        try:
+            for number in range(worker_count):
+                self._hire(number)
+        except BaseException:
+            self.close()
+            raise
+
+    def submit(self, worker: int, task: Task) -> None:
+        chosen = self._workers[worker]
+        chosen.channel.send((task.to_wire(), chosen.leases.take_ended()))
+        if chosen.channel.has_unsent:
+            self._poller.modify(chosen.socket, select.POLLIN | select.POLLOUT)
+
+    def poll(self, timeout_s: float) -> list[Event]:
+        events: list[Event] = []
+        gone = set()
+        for descriptor, readiness in self._poller.poll(1000 * timeout_s):
+            number = self._numbers_by_descriptor[descriptor]
+            worker = self._workers[number]
+            if readiness & select.POLLOUT:
+                worker.channel.flush()
+                if not worker.channel.has_unsent:
+                    self._poller.modify(descriptor, select.POLLIN)
+            if (messages := worker.channel.receive()) is None:
+                gone.add(number)
+            else:
+                events += [self._event(worker, message) for message in messages]
+        if timeout_s and time.monotonic() > self._next_liveness_check:
+            # A dead worker's socket stays open if a child of its own has inherited it.
+            self._next_liveness_check = time.monotonic() + _LIVENESS_INTERVAL_S
+            gone |= {number for number, worker in self._workers.items() if not worker.process.is_alive()}
+        return events + [Died(number, self._workers[number].reap(_EXIT_WAIT_S)) for number in gone]
+
+    def cancel_before(self, task_id: int) -> None:
+        for worker in self._workers.values():
+            worker.cancel_before(task_id)
+
+    def activities(self, worker: int) -> list[Activity] | None:
+        return self._workers[worker].activities()
+
+    def stack(self, worker: int) -> str:
+        return self._workers[worker].stack()
+
+    def replace(self, worker: int) -> None:
+        old = self._workers.pop(worker)
+        self._poller.unregister(old.socket)
+        old.dispose(0.0)
+        self._hire(worker)
+
+    def close(self) -> None:
+        workers, self._workers = list(self._workers.values()), {}
+        for worker in workers:
+            worker.ask_to_exit()
+        deadline = time.monotonic() + _EXIT_WAIT_S
+        for worker in workers:
+            worker.dispose(deadline - time.monotonic())
+
+    def _hire(self, number: int) -> None:
+        seeds = seeds_for_worker(self._recipe.seed, self._rank, self._started_count)
+        self._started_count += 1
+        post = Post(number=number, worker_count=self._worker_count, seeds=seeds)
+        worker = self._workers[number] = _Worker(self._context, self._recipe, post)
+        self._numbers_by_descriptor[worker.socket.fileno()] = number
+        self._poller.register(worker.socket, select.POLLIN)
+
+    def _event(self, worker: _Worker, message: Any) -> Event:
+        if isinstance(message, Failed):
+            return message
+        task_id, stream, extents, *notes = message
+        leases = [worker.leases.lease(*extent) for extent in extents]
+        nbytes = len(stream or b"") + sum(map(len, leases))
+        return Done(task_id, SharedParcel(stream, leases, self._loans, nbytes), *notes)

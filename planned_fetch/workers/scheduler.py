@@ -1,0 +1,201 @@
+"""Giving tasks to workers and seeing them through: deaths, stalls and cancellation, for every executor."""
+
+import logging
+import time
+import warnings
+from collections.abc import Callable
+
+import attrs
+
+from planned_fetch.workers.blame import Record, Stopwatch, describe_exit
+from planned_fetch.workers.errors import FetchError
+from planned_fetch.workers.tasks import Activity, Died, Done, Event, Executor, Failed, Stage, Task
+
+logger = logging.getLogger("planned_fetch")
+
+LONG_WAIT_S = 30.0
+_MAX_TICK_S = 0.25
+
+
+@attrs.define(eq=False)
+class Ticket:
+    """A task on its way."""
+
+    task: Task
+    worker: int
+    outcome: Done | FetchError | None = None
+    record: Record | None = None
+
+
+@attrs.define
+class Totals:
+    """What the workers have done, across restarts of the whole executor too."""
+
+    busy_s: float = 0.0
+    restarts: int = 0
+    has_warned_of_generators: bool = False
+
+
+@attrs.define
+class _Wait:
+    ticket: Ticket
+    next_look: float
+    stopwatch: Stopwatch = attrs.Factory(Stopwatch)
+    next_report_s: float = attrs.Factory(lambda: LONG_WAIT_S)
+
+
+class Scheduler:
+    """It has no thread: everything happens inside the trainer's calls."""
+
+    def __init__(
+        self,
+        make_executor: Callable[[Callable[[], None]], Executor],
+        *,
+        worker_count: int,
+        threads: int,
+        timeout_s: float | None,
+        totals: Totals,
+    ) -> None:
+        self._threads, self._timeout_s, self._totals = threads, timeout_s, totals
+        self._tick_s = min(_MAX_TICK_S, (timeout_s or LONG_WAIT_S) / 8)
+        self._unfinished: list[dict[int, Ticket]] = [{} for _ in range(worker_count)]
+        self._tickets: dict[int, Ticket] = {}
+        self._wait: _Wait | None = None
+        self.next_task_id = 1
+        self.recent_peak_bytes: int | None = None
+        self._executor = make_executor(self._look_for_stalls)
+
+    def submit(self, task: Task) -> Ticket:
+        """Give the task, whose id is `next_task_id`, to the worker with the least to do."""
+        loads = list(map(len, self._unfinished))
+        ticket = Ticket(task, loads.index(min(loads)))
+        self.next_task_id += 1
+        self._tickets[task.id] = self._unfinished[ticket.worker][task.id] = ticket
+        self._executor.submit(ticket.worker, task)
+        return ticket
+
+    def collect(self) -> None:
+        """Take in what has happened, without waiting."""
+        self._handle(self._executor.poll(0.0))
+
+    def wait_for(self, ticket: Ticket) -> None:
+        """Wait until something happens, to this ticket or to another, or until a short time has passed."""
+        if self._wait is None or self._wait.ticket is not ticket:
+            self._wait = _Wait(ticket, time.monotonic() + self._tick_s)
+        self._handle(self._executor.poll(self._tick_s))
+        if ticket.outcome is not None:
+            self._wait = None
+        elif time.monotonic() >= self._wait.next_look:
+            self._look_for_stalls()
+
+    def has_idle_readers(self) -> bool:
+        if self._threads == 1:
+            return not all(self._unfinished)
+        boards = map(self._executor.activities, range(len(self._unfinished)))
+        return any(busy is not None and len(busy) < self._threads for busy in boards)
+
+    def cancel_all(self) -> None:
+        if self._tickets:
+            self._executor.cancel_before(self.next_task_id)
+        for tickets in (self._tickets, *self._unfinished):
+            tickets.clear()
+
+    def close(self) -> None:
+        self._tickets.clear()
+        self._unfinished.clear()
+        self._wait = None
+        self._executor.close()
+
+    def _handle(self, events: list[Event]) -> None:
+        for event in events:
+            if isinstance(event, Died):
+                self._mourn(event)
+            elif ticket := self._tickets.get(event.task_id):
+                self._settle(ticket, self._note(event) if isinstance(event, Done) else _error(ticket.task, event))
+
+    def _settle(self, ticket: Ticket, outcome: Done | FetchError) -> None:
+        ticket.outcome = outcome
+        del self._tickets[ticket.task.id], self._unfinished[ticket.worker][ticket.task.id]
+
+    def _note(self, done: Done) -> Done:
+        self._totals.busy_s += done.busy_s
+        self.recent_peak_bytes = max(done.parcel.nbytes, (self.recent_peak_bytes or 0) * 15 // 16)
+        if done.drew_from_shared_generators and not self._totals.has_warned_of_generators:
+            self._totals.has_warned_of_generators = True
+            warnings.warn(
+                "The dataset, transform or collate_fn draws from the global random generators (random, "
+                "numpy.random or torch), which a worker's threads share, so a resumed run will not repeat "
+                "its draws. Draw from planned_fetch.rng() instead, or use threads_per_worker=1.",
+                stacklevel=2,
+            )
+        return done
+
+    def _mourn(self, died: Died) -> None:
+        fate, activities = describe_exit(died.exit_code), self._executor.activities(died.worker)
+        if activities is None and died.exit_code > 0:
+            raise FetchError(
+                f"Worker {died.worker} {fate} while starting up; its own error is printed above. Under spawn and "
+                "forkserver, the script needs `if __name__ == '__main__':` and the dataset must be importable."
+            )
+        self._replace(died.worker, self._suspects(died.worker, activities), fate, self._executor.stack(died.worker))
+
+    def _suspects(self, worker: int, activities: list[Activity] | None) -> list[Activity]:
+        """Where the worker is. If it is at no task, its first one answers for it."""
+        first = next(iter(self._unfinished[worker]), None)
+        if activities or first is None:
+            return activities or []
+        return [Activity(first, Stage.STARTING if activities is None else Stage.BETWEEN_TASKS)]
+
+    def _look_for_stalls(self) -> None:
+        if (wait := self._wait) is None:
+            return
+        worker, now = wait.ticket.worker, time.monotonic()
+        wait.next_look = now + self._tick_s / 2
+        ages_s = wait.stopwatch.ages_s(self._suspects(worker, self._executor.activities(worker)), now)
+        # Importing torch alone can take longer than a timeout that suits the samples.
+        timed = {activity: age_s for activity, age_s in ages_s.items() if activity.place != Stage.STARTING}
+        if self._timeout_s and (stuck := [activity for activity in timed if timed[activity] >= self._timeout_s]):
+            fate = f"timed out after {self._timeout_s:g} s"
+            self._replace(worker, stuck, fate, self._executor.stack(worker))
+        elif ages_s and (longest_s := max(ages_s.values())) >= wait.next_report_s:
+            wait.next_report_s *= 2
+            doing = self._describe([activity for activity in ages_s if ages_s[activity] == longest_s])
+            stack = self._executor.stack(worker)
+            logger.warning("Worker %d has spent %.0f s %s, and is still at it:\n%s", worker, longest_s, doing, stack)
+
+    def _replace(self, worker: int, suspects: list[Activity], fate: str, stack: str) -> None:
+        """Start another worker and give it the same tasks, less one that has used up its chances."""
+        logger.warning("Worker %d %s while %s; starting another.", worker, fate, self._describe(suspects))
+        self._totals.restarts += 1
+        self._executor.replace(worker)
+        if self._wait is not None and self._wait.ticket.worker == worker:
+            self._wait.stopwatch = Stopwatch()
+        for ticket in list(self._unfinished[worker].values()):
+            task = ticket.task
+            if places := [suspect.place for suspect in suspects if suspect.task_id == task.id]:
+                record = ticket.record = ticket.record or Record()
+                if record.convicts(places, is_only_suspect=len(suspects) == 1):
+                    message = f"A worker {fate} while {task.describe(places[0])}, in the last of {record.losses} tries."
+                    trace = f"\n\nThe worker's stack:\n{stack}" if stack.strip() else ""
+                    self._settle(ticket, FetchError(message + trace, task.key_at(places[0]), task.step))
+                    continue
+                ticket.task = attrs.evolve(task, careful=record.calls_for_care)
+            self._executor.submit(worker, ticket.task)
+
+    def _describe(self, activities: list[Activity]) -> str:
+        known = [(ticket, activity) for activity in activities if (ticket := self._tickets.get(activity.task_id))]
+        if not known:
+            return "reading what is no longer wanted" if activities else "idle"
+        ticket, activity = min(known, key=lambda pair: pair[1].task_id)
+        others = f" (and {len(activities) - 1} more)" if len(activities) > 1 else ""
+        return ticket.task.describe(activity.place) + others
+
+
+def _error(task: Task, failed: Failed) -> FetchError:
+    error = FetchError(
+        f"{type(failed.cause).__name__} while {task.describe(failed.place)}: {failed.cause}\n\n{failed.traceback}",
+        task.key_at(failed.place),
+        task.step,
+    )
+    error.__cause__ = failed.cause
+    return error

@@ -1,0 +1,134 @@
+"""Every sample's own randomness. How the seeds derive from the keys is a stored format."""
+
+import enum
+import random
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+
+from planned_fetch.planning.hashing import Words, extend, hash_of
+from planned_fetch.planning.keys import Indices
+
+# For Python's, NumPy's and torch's global generators, and for rng(). The first three are all Mersenne
+# Twisters, which equal seeds would correlate.
+Seeds = Sequence[int]
+
+_KEY_DOMAIN, _EPOCH_DOMAIN, _WORKER_DOMAIN = 2, 3, 4
+
+
+class Purpose(enum.IntEnum):
+    """Each has its own seeds, so what one stage draws never shifts what the next one draws."""
+
+    READ = 0
+    TRANSFORM = 1
+    BULK_READ = 2
+    COLLATE = 3
+    SUBSTITUTE = 4
+
+
+_LANES = np.arange(4 * len(Purpose), dtype=np.uint64).reshape(-1, 4)
+
+
+def hash_keys(seed: int, salt: int, indices: Indices, draws: Indices) -> Words:
+    return extend(extend(hash_of(_KEY_DOMAIN, seed, salt), draws.view(np.uint64)), indices.view(np.uint64))
+
+
+def seeds_for_each(key_hashes: Words, purpose: Purpose) -> list[Seeds]:
+    seeds: list[Seeds] = extend(key_hashes[:, None], _LANES[purpose]).tolist()
+    return seeds
+
+
+def seeds_for_all(key_hashes: Words, purpose: Purpose) -> Seeds:
+    """The seeds of one call that handles these keys, in this order."""
+    placed = extend(key_hashes, np.arange(len(key_hashes), dtype=np.uint64))
+    return _spread(hash_of(int(placed.sum()), purpose))
+
+
+def seeds_for_epoch(seed: int, epoch: int) -> Seeds:
+    return _spread(hash_of(_EPOCH_DOMAIN, seed, epoch))
+
+
+def seeds_for_worker(seed: int, rank: int, start_number: int) -> Seeds:
+    return _spread(hash_of(_WORKER_DOMAIN, seed, rank, start_number))
+
+
+def _spread(state: int) -> Seeds:
+    return [hash_of(state, lane) for lane in range(4)]
+
+
+class _Current(threading.local):
+    # The seed until rng() is first called: most samples never pay for a generator.
+    randomness: int | np.random.Generator | None = None
+
+
+_current = _Current()
+
+
+def rng() -> np.random.Generator:
+    """The generator of the sample being loaded, for use in a dataset, a transform or a `collate_fn`.
+
+    Its stream depends only on the seed and the sample's key. Outside a loader, as in `dataset[0]`, it is a
+    fresh, unseeded generator.
+    """
+    randomness = _current.randomness
+    if isinstance(randomness, int):
+        randomness = _current.randomness = np.random.Generator(np.random.PCG64(randomness))
+    return np.random.default_rng() if randomness is None else randomness
+
+
+def seed_own(seeds: Seeds) -> None:
+    """Seed only `rng()`: threads share the global generators."""
+    _current.randomness = seeds[3]
+
+
+def seed_all(seeds: Seeds) -> None:
+    for_python, for_numpy, for_torch, _current.randomness = seeds
+    random.seed(for_python)
+    np.random.seed(for_numpy >> 32)
+    # torch.manual_seed would seed every accelerator too, at a hundred times the cost.
+    torch.default_generator.manual_seed(for_torch)
+
+
+@attrs.frozen(eq=False)
+class GlobalStates:
+    """The three global generators at one moment."""
+
+    _python: tuple[Any, ...] = attrs.field(factory=random.getstate)
+    _numpy: Any = attrs.field(factory=lambda: np.random.get_state(legacy=False))
+    _torch: torch.Tensor = attrs.field(factory=torch.get_rng_state)
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(_with_lists(self._numpy))
+        torch.set_rng_state(self._torch)
+
+    def have_moved(self) -> bool:
+        now = GlobalStates()
+        return (
+            now._python != self._python
+            or _with_lists(now._numpy) != _with_lists(self._numpy)
+            or not torch.equal(now._torch, self._torch)
+        )
+
+
+def _with_lists(state: Any) -> Any:
+    """Lists compare with ==, and NumPy restores a state from them several times faster than from arrays."""
+    if isinstance(state, dict):
+        return {name: _with_lists(value) for name, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+@contextmanager
+def generators_preserved() -> Iterator[None]:
+    """Whatever is seeded or drawn inside, the caller's generators come out as they went in."""
+    states, randomness = GlobalStates(), _current.randomness
+    try:
+        yield
+    finally:
+        states.restore()
+        _current.randomness = randomness

@@ -1,0 +1,168 @@
+"""The life of a worker process."""
+
+import faulthandler
+import fcntl
+import functools
+import gc
+import mmap
+import os
+import pickle
+import select
+import signal
+import socket
+import threading
+import time
+
+import attrs
+import torch
+from torch.utils.data._utils import collate as torch_collate
+from torch.utils.data._utils import worker as torch_worker
+
+from planned_fetch.sources.collation import stack_tensors
+from planned_fetch.workers.arena import Slots
+from planned_fetch.workers.board import Board, Desk
+from planned_fetch.workers.channel import Channel
+from planned_fetch.workers.crew import Crew, work_alone
+from planned_fetch.workers.job import Job, failure
+from planned_fetch.workers.packing import Packer
+from planned_fetch.workers.reader import Reader
+from planned_fetch.workers.seeding import GlobalStates, Seeds, seed_all
+from planned_fetch.workers.tasks import Failed, Recipe, Stage, Task
+
+# Schedulers and trainers have taken SIGUSR1 and SIGUSR2 for pre-emption.
+STACK_SIGNAL = signal.SIGVTALRM
+
+
+@attrs.frozen(kw_only=True)
+class Post:
+    """Which worker this is."""
+
+    number: int
+    worker_count: int
+    seeds: Seeds
+
+
+def serve(recipe: Recipe, post: Post, connection: socket.socket) -> None:
+    """Run tasks until the trainer hangs up."""
+    _, (arena, report, lifeline), _, _ = socket.recv_fds(connection, 1, 3)
+    for descriptor in (arena, report, lifeline, connection.fileno()):
+        os.set_inheritable(descriptor, False)
+    _die_with_trainer(lifeline)
+    _take_over_signals(report)
+    _prepare_torch(recipe, post)
+    # Collecting would copy the pages that were inherited from the trainer, and finalise its objects.
+    gc.freeze()
+    board = Board(mmap.mmap(report, Board.size_bytes(recipe.threads)))
+    board.mark_started()
+    _Server(recipe, board, Channel(connection), Slots(arena)).run(post)
+
+
+def _die_with_trainer(lifeline: int) -> None:
+    """Only the trainer holds this pipe's other end."""
+    poller = select.poll()
+    poller.register(lifeline, select.POLLIN)
+    if hasattr(fcntl, "F_SETSIG"):
+        # The kernel does the killing, so it works on a worker that is stuck while holding the GIL.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        if poller.poll(0):
+            os._exit(0)
+    else:
+        threading.Thread(target=lambda: poller.poll() and os._exit(0), daemon=True).start()
+
+
+def _take_over_signals(report: int) -> None:
+    # A forked worker has the trainer's handlers, and must not save a checkpoint or requeue the job.
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # Ctrl-C reaches the whole process group, and is the trainer's to handle.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    faulthandler.enable(report)
+    faulthandler.register(STACK_SIGNAL, report)
+
+
+def _prepare_torch(recipe: Recipe, post: Post) -> None:
+    torch.set_num_threads(1)
+    torch_worker._worker_info = torch_worker.WorkerInfo(
+        id=post.number, num_workers=post.worker_count, seed=post.seeds[2] >> 1, dataset=recipe.dataset
+    )
+    # In a worker torch's default_collate stacks into /dev/shm, and many a collate_fn calls it.
+    if torch_collate.default_collate_fn_map[torch.Tensor] is torch_collate.collate_tensor_fn:
+        torch_collate.default_collate_fn_map[torch.Tensor] = stack_tensors
+
+
+class _Server:
+    def __init__(self, recipe: Recipe, board: Board, channel: Channel, slots: Slots) -> None:
+        self._recipe, self._board, self._channel, self._slots = recipe, board, channel, slots
+        self._sending = threading.Lock()
+        self._untouched_generators: GlobalStates | None = None
+
+    def run(self, post: Post) -> None:
+        seed_all(post.seeds)
+        init_error = self._initialise(post)
+        reader = Reader(self._recipe)
+        if self._recipe.threads == 1:
+            start = functools.partial(
+                work_alone, reader, board=self._board, desk=self._board.desk(0), conclude=self._conclude
+            )
+        else:
+            self._untouched_generators = GlobalStates()
+            start = Crew(reader, self._board, self._conclude, functools.partial(os._exit, 1)).submit  # type: ignore[assignment]
+        while (messages := self._channel.receive()) is not None:
+            for _, ended_leases in messages:
+                self._slots.release(ended_leases)
+            for wire, _ in messages:
+                task = Task.from_wire(wire)
+                if init_error is None:
+                    start(task)
+                else:
+                    self._send_failure(failure(task.id, Stage.INITIALISING, init_error))
+
+    def _initialise(self, post: Post) -> Exception | None:
+        try:
+            if self._recipe.init_fn is not None:
+                self._recipe.init_fn(post.number)
+        except Exception as error:
+            return error
+        return None
+
+    def _conclude(self, job: Job, desk: Desk, busy_s: float) -> None:
+        task_id, started = job.task.id, time.perf_counter()
+        if self._board.is_cancelled(task_id):
+            return
+        packer = Packer(self._slots)
+        try:
+            value = job.finish(desk, packer.allocate)
+            if job.failed:
+                return self._send_failure(job.failed)
+            desk.show(task_id, Stage.SENDING)
+            stream, extents = packer.pack(value)
+        except Exception as error:
+            return self._send_failure(failure(task_id, Stage.SENDING, error))
+        finally:
+            packer.release_unsent()
+        busy_s += time.perf_counter() - started
+        self._send((task_id, stream, extents, busy_s, tuple(job.replacements), self._generators_moved()))
+        self._slots.trim(sum(nbytes for _, nbytes in extents))
+
+    def _generators_moved(self) -> bool:
+        untouched = self._untouched_generators
+        if untouched is None or not untouched.have_moved():
+            return False
+        self._untouched_generators = None
+        return True
+
+    def _send_failure(self, failed: Failed) -> None:
+        try:
+            pickle.loads(pickle.dumps(failed.cause))
+        except Exception:
+            failed = attrs.evolve(failed, cause=RuntimeError(f"{type(failed.cause).__name__}: {failed.cause}"))
+        self._send(failed)
+
+    def _send(self, message: object) -> None:
+        with self._sending:
+            self._channel.send(message)

@@ -1,0 +1,154 @@
+"""What passes between the scheduler and an executor."""
+
+import enum
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import attrs
+import numpy as np
+
+from planned_fetch.planning.keys import Indices, SampleKey
+
+ResetFn = Callable[[Any, int, np.random.Generator], object]
+
+
+@attrs.frozen(kw_only=True)
+class Recipe:
+    """How keys become samples and batches. Every worker has a copy."""
+
+    dataset: Any
+    seed: int
+    transform: Callable[[Any], Any] | None
+    collate_fn: Callable[[list[Any]], Any] | None
+    threads: int
+    init_fn: Callable[[int], object] | None
+    reset_fns: tuple[ResetFn, ...]
+    io_retries: int
+    replaces_errors: bool
+
+
+class Stage(enum.IntEnum):
+    """Work that belongs to no one sample. Negative, so that a *place* is a stage or a key's position."""
+
+    BULK_READ = -1
+    COLLATING = -2
+    SENDING = -3
+    EPOCH_HOOKS = -4
+    INITIALISING = -5
+    BETWEEN_TASKS = -6
+    STARTING = -7
+
+
+_DOING = {
+    Stage.BULK_READ: "reading the samples together",
+    Stage.COLLATING: "collating the batch",
+    Stage.SENDING: "sending the batch between processes",
+    Stage.EPOCH_HOOKS: "running set_epoch or worker_reset_fn",
+    Stage.INITIALISING: "running worker_init_fn",
+    Stage.BETWEEN_TASKS: "about to begin the batch",
+    Stage.STARTING: "starting up",
+}
+
+
+@attrs.frozen(eq=False)
+class Task:
+    """Keys to read. Repeatable: any worker, at any time, makes the same thing of it."""
+
+    id: int
+    step: int | None
+    epoch: int
+    salt: int
+    collate: bool
+    indices: Indices
+    draws: Indices
+    # Alone in its worker and one key at a time, so that a crash or a hang points at its cause.
+    careful: bool = False
+
+    def key_at(self, place: int) -> SampleKey | None:
+        return SampleKey(int(self.indices[place]), int(self.draws[place])) if place >= 0 else None
+
+    def describe(self, place: int) -> str:
+        doing = f"loading {self.key_at(place)}" if place >= 0 else _DOING[Stage(place)]
+        return doing if self.step is None else f"{doing} at step {self.step}"
+
+    def to_wire(self) -> tuple[Any, ...]:
+        """Builtins only: pickling a class or an array costs the trainer ten times as much."""
+        arrays = self.indices.tobytes(), self.draws.tobytes()
+        return self.id, self.step, self.epoch, self.salt, self.collate, *arrays, self.careful
+
+    @classmethod
+    def from_wire(cls, wire: tuple[Any, ...]) -> "Task":
+        number, step, epoch, salt, collate, indices, draws, careful = wire
+        arrays = np.frombuffer(indices, np.int64), np.frombuffer(draws, np.int64)
+        return cls(number, step, epoch, salt, collate, *arrays, careful)
+
+
+@attrs.frozen
+class Activity:
+    """Where one reader is."""
+
+    task_id: int
+    place: int
+
+
+@attrs.frozen
+class Replacement:
+    position: int
+    substitute_index: int
+    reason: str
+
+
+class Parcel(Protocol):
+    """A finished task's value, wherever it lies."""
+
+    @property
+    def nbytes(self) -> int: ...
+    def open(self) -> Any: ...
+
+
+@attrs.frozen
+class Done:
+    task_id: int
+    parcel: Parcel
+    busy_s: float
+    replacements: tuple[Replacement, ...]
+    drew_from_shared_generators: bool = False
+
+
+@attrs.frozen
+class Failed:
+    task_id: int
+    place: int
+    cause: BaseException
+    traceback: str
+
+
+@attrs.frozen
+class Died:
+    worker: int
+    exit_code: int
+
+
+Event = Done | Failed | Died
+
+
+class Executor(Protocol):
+    """Somewhere that tasks run. Order, retries, timeouts and cancellation are the scheduler's."""
+
+    def submit(self, worker: int, task: Task) -> None: ...
+
+    def poll(self, timeout_s: float) -> list[Event]:
+        """What has happened, waiting up to `timeout_s` for the first of it."""
+
+    def cancel_before(self, task_id: int) -> None:
+        """Pass over what is left of earlier tasks."""
+
+    def activities(self, worker: int) -> list[Activity] | None:
+        """What its readers are doing, or were doing when it died. None until it has started."""
+
+    def stack(self, worker: int) -> str: ...
+
+    def replace(self, worker: int) -> None:
+        """Put a fresh worker in its place. Its tasks are forgotten."""
+
+    def close(self) -> None: ...
