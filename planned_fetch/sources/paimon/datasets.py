@@ -1,0 +1,147 @@
+"""The public datasets: a Paimon snapshot, read as rows or as windows."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from planned_fetch.sources.tables.rows import Rows
+from planned_fetch.sources.tables.table import DEFAULT_CACHE_BYTES
+from planned_fetch.sources.tables.transforms import Transform
+from planned_fetch.sources.tables.window_settings import window_settings
+from planned_fetch.sources.tables.windows import Windows
+
+if TYPE_CHECKING:
+    from planned_fetch.sources.paimon.snapshot import Snapshot
+
+
+class PaimonRows(Rows):
+    """The rows of one snapshot of a Paimon table, each a dict. Numeric columns are tensors.
+
+    Args:
+        table: A pypaimon table, plain or multimodal.
+        columns: The columns to read; all of them by default.
+        where: A filter, as SQL text or a pypaimon `Predicate`.
+        snapshot_id: The snapshot to read. By default, the one that `table` reads now.
+        tag: The snapshot to read, by the name of a tag.
+        schema_id: The schema to read it with. By default that of a chosen snapshot, else that of `table`.
+        column_transforms: For some columns, a function of the value that the sample would hold.
+        adapter: A function of the whole sample, called last.
+        cache_bytes: The most that each process keeps of decoded blocks.
+        blob_parallelism: The most BLOB requests that one read sends to remote storage at once.
+    """
+
+    snapshot_id: int
+
+    def __init__(
+        self,
+        table: Any,
+        *,
+        columns: str | Sequence[str] | None = None,
+        where: Any = None,
+        snapshot_id: int | None = None,
+        tag: str | None = None,
+        schema_id: int | None = None,
+        column_transforms: Mapping[str, Transform] | None = None,
+        adapter: Transform | None = None,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        blob_parallelism: int = 64,
+    ) -> None:
+        snapshot = _open_snapshot(table, snapshot_id, tag, schema_id, blob_parallelism)
+        self.snapshot_id = snapshot.id
+        super().__init__(
+            snapshot,
+            columns=columns,
+            where=snapshot.condition(where),
+            column_transforms=column_transforms,
+            adapter=adapter,
+            cache_bytes=cache_bytes,
+        )
+
+
+class PaimonWindows(Windows):
+    """Windows of consecutive frames in one snapshot of a Paimon table. Numeric columns are tensors.
+
+    The samples, and their indices, are those of pypaimon's `to_contiguous_window_dataset` with the same
+    keywords. The arguments not listed here are those of `PaimonRows`.
+
+    Args:
+        columns: The columns to read; by default all but the two keys.
+        group_key: The column that tells episodes apart. No window crosses two.
+        order_key: An integer column that rises by exactly one within a group.
+        frame_offsets: For some columns, their frames relative to the anchor. The others have `[0]`.
+        delta_timestamps: The same in seconds, each within `tolerance_s` of a frame at `fps`.
+        window_size: Instead of offsets, this many frames from the anchor on, and a single mask.
+        anchor_columns: With `window_size`, the columns that have only the anchor's frame.
+        stride: The distance between anchors, counted from each group's first frame.
+        boundary: For a window that reaches outside its group: "drop" (the default), "pad" or "error".
+        tail: With `window_size`, another name for `boundary`.
+        pad_values: For some columns, the cell to pad with. The others repeat their nearest frame.
+    """
+
+    snapshot_id: int
+
+    def __init__(
+        self,
+        table: Any,
+        *,
+        columns: str | Sequence[str] | None = None,
+        where: Any = None,
+        snapshot_id: int | None = None,
+        tag: str | None = None,
+        schema_id: int | None = None,
+        group_key: str = "episode_index",
+        order_key: str = "frame_index",
+        frame_offsets: Mapping[str, Iterable[int]] | None = None,
+        delta_timestamps: Mapping[str, Iterable[float]] | None = None,
+        fps: float | None = None,
+        tolerance_s: float | None = None,
+        window_size: int | None = None,
+        anchor_columns: str | Sequence[str] | None = None,
+        stride: int = 1,
+        boundary: str | None = None,
+        tail: str | None = None,
+        pad_values: Mapping[str, Any] | None = None,
+        column_transforms: Mapping[str, Transform] | None = None,
+        adapter: Transform | None = None,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        blob_parallelism: int = 64,
+    ) -> None:
+        snapshot = _open_snapshot(table, snapshot_id, tag, schema_id, blob_parallelism)
+        self.snapshot_id = snapshot.id
+        settings = window_settings(
+            snapshot.schema,
+            columns=columns,
+            group_key=group_key,
+            order_key=order_key,
+            window_size=window_size,
+            anchor_columns=anchor_columns,
+            frame_offsets=frame_offsets,
+            delta_timestamps=delta_timestamps,
+            fps=fps,
+            tolerance_s=tolerance_s,
+            stride=stride,
+            boundary=boundary,
+            tail=tail,
+            pad_values=pad_values,
+        )
+        super().__init__(
+            snapshot,
+            settings,
+            where=snapshot.condition(where),
+            column_transforms=column_transforms,
+            adapter=adapter,
+            cache_bytes=cache_bytes,
+        )
+
+
+def _open_snapshot(
+    table: Any, snapshot_id: int | None, tag: str | None, schema_id: int | None, blob_parallelism: int
+) -> "Snapshot":
+    if find_spec("pypaimon") is None:
+        raise ImportError(
+            "Reading Paimon tables needs pypaimon, from the extra `paimon`: pip install 'planned-fetch[paimon]'",
+            name="pypaimon",
+        )
+    from planned_fetch.sources.paimon.snapshot import Snapshot
+
+    return Snapshot(table, snapshot_id, tag, schema_id, blob_parallelism)

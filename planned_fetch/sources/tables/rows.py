@@ -1,0 +1,44 @@
+"""A dataset with a sample for each row of a table."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from planned_fetch.planning.keys import Indices
+from planned_fetch.sources.base import Source
+from planned_fetch.sources.tables.columns import as_batch, one_by_one, samples_from
+from planned_fetch.sources.tables.conditions import Condition
+from planned_fetch.sources.tables.names import selected_columns
+from planned_fetch.sources.tables.storage import Storage
+from planned_fetch.sources.tables.table import Table
+from planned_fetch.sources.tables.transforms import Transform, finisher
+
+
+class Rows(Source):
+    """The rows that pass `where`, each a dict of `columns`."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        *,
+        columns: str | Sequence[str] | None,
+        where: Condition | None,
+        column_transforms: Mapping[str, Transform] | None,
+        adapter: Transform | None,
+        cache_bytes: int,
+    ) -> None:
+        self._columns = selected_columns(columns, storage.schema.names)
+        self._finish = finisher(self._columns, column_transforms, adapter)
+        self._table = Table(storage, self._columns, where, cache_bytes)
+        self.fork_safe = storage.fork_safe
+        self.identity = self._table.identity.including(kind="rows", length=len(self._table))
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def _read_samples(self, indices: Indices) -> list[Any]:
+        cells = self._table.gather([(self._columns, indices)])
+        return samples_from({name: one_by_one(cells[name]) for name in self._columns})
+
+    def _read_batch(self, indices: Indices) -> dict[str, Any]:
+        cells = self._table.gather([(self._columns, indices)])
+        return {name: as_batch(cells[name]) for name in self._columns}

@@ -1,0 +1,31 @@
+"""What a table format must offer for its rows to become samples."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import pyarrow as pa
+
+from planned_fetch.identity.description import Description
+
+
+class Storage(Protocol):
+    """One fixed version of a table. Its rows are those of its blocks, in order.
+
+    Every method may be called from several threads at once, and an instance can be pickled.
+    """
+
+    identity: Description
+    schema: pa.Schema
+    fork_safe: bool
+    block_lengths: Sequence[int]
+    # Columns whose cells only say where the value is.
+    blob_columns: frozenset[str]
+
+    def require_readable(self, columns: Sequence[str]) -> None:
+        """Raise unless `decode` would give these columns' true values."""
+
+    def decode(self, block: int, columns: Sequence[str]) -> pa.Table:
+        """All of a block's rows. Raises if there are not `block_lengths[block]` of them."""
+
+    def read_blobs(self, references: Sequence[bytes]) -> list[bytes]:
+        """The values that these cells of `blob_columns` stand for."""

@@ -1,0 +1,165 @@
+"""The rows of a table that pass a filter, read by position."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from planned_fetch.arguments import integer_in
+from planned_fetch.planning.keys import Indices
+from planned_fetch.sources.tables.block_cache import Block, BlockCache
+from planned_fetch.sources.tables.columns import (
+    Array,
+    Cells,
+    allocate,
+    are_alike,
+    column_from,
+    one_by_one,
+    take,
+    tensor_from,
+)
+from planned_fetch.sources.tables.conditions import Condition
+from planned_fetch.sources.tables.names import joined_names
+from planned_fetch.sources.tables.storage import Storage
+
+DEFAULT_CACHE_BYTES = 2**30
+
+# Columns to read, and the rows to read them at.
+Request: TypeAlias = tuple[Sequence[str], Indices]
+
+
+@attrs.frozen(eq=False)
+class _Part:
+    """The rows of one stored block that pass the filter."""
+
+    block: int
+    length: int
+    # A bit for each of the block's rows, or None when all pass.
+    passing: npt.NDArray[np.uint8] | None = None
+
+
+class Table:
+    """Some columns of the rows that pass `where`, numbered from 0 in the storage's order."""
+
+    def __init__(self, storage: Storage, columns: Sequence[str], where: Condition | None, cache_bytes: int) -> None:
+        cache_bytes = integer_in(cache_bytes, "cache_bytes", 0)
+        storage.require_readable([*columns, *(where.columns if where else ())])
+        self.identity = storage.identity.including(columns=joined_names(columns), where=where.text if where else None)
+        self._storage = storage
+        self._columns = list(columns)
+        self._parts = [part for part in _parts_passing(storage, where) if part.length]
+        starts = list(itertools.accumulate((part.length for part in self._parts), initial=0))
+        self._starts = np.array(starts, np.int64)
+        self._cache = BlockCache(cache_bytes, starts)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def scan(self, columns: Sequence[str]) -> pa.Table:
+        """Any columns of every row, read past the cache."""
+        self._storage.require_readable(columns)
+        if not self._parts:
+            return pa.schema(map(self._storage.schema.field, columns)).empty_table()
+        return pa.concat_tables(self._decode(part, columns) for part in self._parts)
+
+    def gather(self, requests: Iterable[Request]) -> dict[str, Cells]:
+        """Each column's cells at its rows. No block is decoded twice, and no BLOB read twice."""
+        whole = self._cache.whole
+        cells, scattered = {}, []
+        for names, rows in requests:
+            if all(name in whole for name in names):
+                for name in names:
+                    cells[name] = take(whole[name], rows)
+            else:
+                scattered.append((names, rows))
+        if scattered:
+            cells |= self._gather_from_blocks(scattered)
+        if not self._storage.blob_columns.isdisjoint(cells):
+            self._replace_references(cells)
+        return cells
+
+    def _gather_from_blocks(self, requests: Sequence[Request]) -> dict[str, Cells]:
+        pieces = {name: _Pieces(rows.shape) for names, rows in requests for name in names}
+        wanted: dict[int, list[tuple[Sequence[str], Indices, Indices]]] = {}
+        for names, rows in requests:
+            for number, slots, offsets in self._by_block(rows.ravel()):
+                wanted.setdefault(number, []).append((names, slots, offsets))
+        # Held blocks first, since decoding the others may evict them.
+        for number in sorted(wanted, key=lambda number: number not in self._cache):
+            block = self._cache.get(number, self._decode_block)
+            for names, slots, offsets in wanted[number]:
+                for name in names:
+                    column = block[name]
+                    is_array = isinstance(column, np.ndarray)
+                    pieces[name].add(slots, column.take(offsets, 0) if is_array else take(column, offsets))
+        return {name: column.assembled() for name, column in pieces.items()}
+
+    def _by_block(self, rows: Indices) -> Iterator[tuple[int, Indices, Indices]]:
+        """For each block with some of `rows`: its number, their places in `rows`, and those in the block."""
+        if not len(rows):
+            return
+        numbers = self._starts.searchsorted(rows, "right") - 1
+        slots = numbers.argsort(kind="stable")
+        offsets = (rows - self._starts[numbers])[slots]
+        numbers = numbers[slots]
+        changes = np.flatnonzero(numbers[1:] != numbers[:-1]) + 1
+        for start, end in itertools.pairwise([0, *changes.tolist(), len(rows)]):
+            yield int(numbers[start]), slots[start:end], offsets[start:end]
+
+    def _replace_references(self, cells: Mapping[str, Any]) -> None:
+        columns = [cells[name] for name in self._storage.blob_columns if name in cells]
+        references = list({reference for column in columns for reference in column} - {None})
+        values: dict[bytes | None, bytes] = dict(zip(references, self._storage.read_blobs(references), strict=True))
+        for column in columns:
+            column[:] = map(values.get, column)
+
+    def _decode_block(self, number: int) -> Block:
+        rows = self._decode(self._parts[number], self._columns)
+        return {name: column_from(rows.column(name)) for name in self._columns}
+
+    def _decode(self, part: _Part, columns: Sequence[str]) -> pa.Table:
+        rows = self._storage.decode(part.block, columns)
+        if part.passing is None:
+            return rows
+        return rows.filter(np.unpackbits(part.passing, count=len(rows)).view(bool))
+
+
+def _parts_passing(storage: Storage, where: Condition | None) -> Iterator[_Part]:
+    for block, length in enumerate(storage.block_lengths):
+        if where is None or not length:
+            yield _Part(block, length)
+            continue
+        passing = where.passes(storage.decode(block, sorted(where.columns)))
+        count = int(passing.sum())
+        yield _Part(block, count, None if count == length else np.packbits(passing))
+
+
+class _Pieces:
+    """One column's cells as they arrive, a block at a time."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._shape = shape
+        self._pieces: list[tuple[Indices, Any]] = []
+
+    def add(self, slots: Indices, values: Array | Cells) -> None:
+        self._pieces.append((slots, values))
+
+    def assembled(self) -> Cells:
+        count = sum(len(slots) for slots, _ in self._pieces)
+        if self._pieces and are_alike([values for _, values in self._pieces]):
+            first = self._pieces[0][1]
+            stacked, out = allocate(self._shape + first.shape[1:], first.dtype)
+            out = out.reshape(count, *first.shape[1:])
+            for slots, values in self._pieces:
+                out[slots] = values
+            return stacked
+        cells: list[Any] = [None] * count
+        for slots, values in self._pieces:
+            listed = one_by_one(tensor_from(values)) if isinstance(values, np.ndarray) else values
+            for slot, cell in zip(slots.tolist(), listed, strict=True):
+                cells[slot] = cell
+        return cells

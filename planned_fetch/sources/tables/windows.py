@@ -1,0 +1,157 @@
+"""A dataset with a sample for each window of consecutive rows."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import torch
+
+from planned_fetch.planning.keys import Indices
+from planned_fetch.sources.base import Source
+from planned_fetch.sources.collation import WholeList
+from planned_fetch.sources.tables.columns import (
+    Cells,
+    as_batch,
+    column_from,
+    number_dtype,
+    one_by_one,
+    samples_from,
+    tensor_from,
+)
+from planned_fetch.sources.tables.conditions import Condition
+from planned_fetch.sources.tables.padding import with_pads
+from planned_fetch.sources.tables.storage import Storage
+from planned_fetch.sources.tables.table import Request, Table
+from planned_fetch.sources.tables.transforms import Transform, finisher
+from planned_fetch.sources.tables.window_index import index_windows
+from planned_fetch.sources.tables.window_settings import WindowSettings
+
+Mask: TypeAlias = npt.NDArray[np.bool_]
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class _Span:
+    """One list of offsets, with all that shares it."""
+
+    offsets: Indices
+    masks: list[str]
+    # Columns that are padded with their nearest frame, and those padded with a given value.
+    repeating: list[str]
+    filled: list[str]
+
+
+class Windows(Source):
+    """Each sample is a dict: its anchor's group and order, its columns' frames, and padding masks."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        settings: WindowSettings,
+        *,
+        where: Condition | None,
+        column_transforms: Mapping[str, Transform] | None,
+        adapter: Transform | None,
+        cache_bytes: int,
+    ) -> None:
+        columns = list(settings.offsets)
+        if settings.group_key in storage.blob_columns:
+            raise ValueError(f"group_key cannot be the BLOB column {settings.group_key!r}. Use another.")
+        self._finish = finisher(columns, column_transforms, adapter)
+        self._table = Table(storage, columns, where, cache_bytes)
+        self._index = index_windows(self._table.scan([settings.group_key, settings.order_key]), settings)
+        self._settings = settings
+        self._spans = _spans(settings)
+        self._value_names = _value_names(settings)
+        self._numeric = {name for name in columns if number_dtype(storage.schema.field(name).type) is not None}
+        self._pads = {name: column_from(pa.chunked_array([cell])) for name, cell in settings.pads.items()}
+        keys = self._index.keys
+        self._integer_keys = keys.cast(pa.int64()).to_numpy() if pa.types.is_signed_integer(keys.type) else None
+        self.fork_safe = storage.fork_safe
+        self.identity = self._table.identity.including(
+            kind="windows", length=len(self._index), **settings.identity_fields
+        )
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def _read_samples(self, indices: Indices) -> list[Any]:
+        groups, orders, values = self._read(indices)
+        return samples_from(
+            {self._settings.group_key: self._group_keys(groups), self._settings.order_key: orders.tolist()}
+            | {name: one_by_one(values[name]) for name in self._value_names}
+        )
+
+    def _read_batch(self, indices: Indices) -> dict[str, Any]:
+        groups, orders, values = self._read(indices)
+        if self._integer_keys is None:
+            keys = as_batch(self._group_keys(groups))
+        else:
+            keys = tensor_from(self._integer_keys[groups])
+        batch = {self._settings.group_key: keys, self._settings.order_key: tensor_from(orders)}
+        return batch | {name: as_batch(values[name]) for name in self._value_names}
+
+    def _group_keys(self, groups: Indices) -> list[Any]:
+        keys = self._index.keys.take(groups) if self._integer_keys is None else self._integer_keys[groups]
+        return list(keys.tolist())
+
+    def _read(self, indices: Indices) -> tuple[Indices, Indices, dict[str, Cells]]:
+        """Each window's group and order value, and for each column and mask the windows' values."""
+        index = self._index
+        groups, anchors = index.locate(indices)
+        first, last = index.first_frames[groups], index.last_frames[groups]
+        values: dict[str, Cells] = {}
+        requests: list[Request] = []
+        to_fill: dict[str, Mask] = {}
+        for span in self._spans:
+            frames = anchors[:, None] + span.offsets
+            nearest = np.minimum(np.maximum(frames, first[:, None]), last[:, None])
+            is_pad = nearest != frames
+            rows = index.rows_of(nearest)
+            for name in span.masks:
+                values[name] = tensor_from(is_pad)
+            if span.repeating:
+                requests.append((span.repeating, rows))
+            if span.filled:
+                requests.append((span.filled, rows[~is_pad]))
+                to_fill |= dict.fromkeys(span.filled, is_pad)
+        for name, cells in self._table.gather(requests).items():
+            if name in to_fill:
+                cells = with_pads(cells, to_fill[name], self._pads[name])
+            values[name] = self._cut_into_windows(name, cells) if isinstance(cells, list) else cells
+        return groups, index.first_orders[groups] + (anchors - first), values
+
+    def _cut_into_windows(self, name: str, cells: list[Any]) -> list[Any]:
+        length = len(self._settings.offsets[name])
+        windows = [cells[start : start + length] for start in range(0, len(cells), length)]
+        return list(map(_stacked_if_regular, windows)) if name in self._numeric else windows
+
+
+def _stacked_if_regular(frames: list[Any]) -> Any:
+    if all(isinstance(frame, torch.Tensor) and frame.shape == frames[0].shape for frame in frames):
+        return torch.stack(frames)
+    return WholeList(frames)
+
+
+def _spans(settings: WindowSettings) -> list[_Span]:
+    spans = []
+    for offsets in dict.fromkeys([*settings.masks.values(), *settings.offsets.values()]):
+        columns = [name for name, own in settings.offsets.items() if own == offsets]
+        spans.append(
+            _Span(
+                offsets=np.array(offsets, np.int64),
+                masks=[name for name, own in settings.masks.items() if own == offsets],
+                repeating=[name for name in columns if name not in settings.pads],
+                filled=[name for name in columns if name in settings.pads],
+            )
+        )
+    return spans
+
+
+def _value_names(settings: WindowSettings) -> list[str]:
+    """A sample's keys after its group and order: each mask comes before the columns that it covers."""
+    if settings.window_size is not None:
+        return [*settings.masks, *settings.offsets]
+    return [name for pair in zip(settings.masks, settings.offsets, strict=True) for name in pair]
