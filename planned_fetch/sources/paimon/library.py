@@ -11,6 +11,7 @@ from pypaimon.schema.data_types import PyarrowFieldParser
 from pypaimon.snapshot.time_travel_util import TimeTravelUtil
 from pypaimon.table.file_store_table import FileStoreTable
 from pypaimon.table.row.blob import BlobDescriptor
+from pypaimon.table.special_fields import SpecialFields
 from pypaimon.utils.range_helper import RangeHelper
 
 from planned_fetch.sources.tables.blobs import ByteRange
@@ -81,6 +82,10 @@ def blocks_of(split: Any, *, by_row_id: bool) -> list[Any]:
 def decode(table: Any, block: Any, columns: Sequence[str]) -> pa.Table:
     # By field, since a projection by name would take the dot in "observation.state" for a path.
     fields = [field for field in table.fields if field.name in columns]
+    written = {name for file in block.files for name in file.write_cols or ()}
+    if table.options.data_evolution_enabled() and written.isdisjoint(columns):
+        # Asked only for columns that were added after a block was written, pypaimon returns no rows.
+        fields.append(SpecialFields.ROW_ID)
     reader = table.new_read_builder().with_read_type(fields).new_read()
     return reader.to_arrow([block], parallelism=1).select(columns)
 

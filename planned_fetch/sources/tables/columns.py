@@ -87,7 +87,11 @@ def tensor_from(values: Array) -> torch.Tensor:
 
 def one_by_one(values: Cells) -> list[Any]:
     """A value for each entry of the first axis, none sharing memory with another."""
-    return values if isinstance(values, list) else list(torch.unbind_copy(values))  # type: ignore[call-overload, func-returns-value]
+    if isinstance(values, list):
+        return values
+    # Through the operator, since torch's type stubs know only the form that takes `out`.
+    copies: list[Any] = torch.ops.aten.unbind_copy.int(values)
+    return copies
 
 
 def as_batch(values: Cells) -> Any:

@@ -1,0 +1,45 @@
+"""Strict equality of samples and batches, and views of what a dataset reads."""
+
+import contextlib
+from unittest import mock
+
+import torch
+
+from planned_fetch.sources.paimon import library
+
+
+def assert_same(found, expected):
+    """Equal in value, type, dtype and key order, at every level."""
+    assert type(found) is type(expected), (found, expected)
+    if isinstance(found, torch.Tensor):
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+        assert torch.equal(found, expected), (found, expected)
+    elif isinstance(found, dict):
+        assert list(found) == list(expected)
+        assert_same(list(found.values()), list(expected.values()))
+    elif isinstance(found, list | tuple):
+        assert len(found) == len(expected)
+        for one, other in zip(found, expected, strict=True):
+            assert_same(one, other)
+    else:
+        assert found == expected
+
+
+def plain(value):
+    """With tensors as Python numbers and lists."""
+    if isinstance(value, torch.Tensor):
+        return value.tolist()
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, list) else value
+
+
+def values_of(dataset, column):
+    return [plain(sample[column]) for sample in dataset[:]]
+
+
+@contextlib.contextmanager
+def decodes():
+    """A mock that counts the blocks decoded meanwhile."""
+    with mock.patch.object(library, "decode", wraps=library.decode) as decode:
+        yield decode
