@@ -2,33 +2,28 @@
 
 import datetime
 import decimal
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 import torch
 from torch.utils.data._utils import collate as torch_collate
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 _Leaf = Callable[..., Any]
+_LAYOUT = operator.attrgetter("dtype", "shape")
 
-_TORCH_DTYPES = {
-    np.dtype(name): getattr(torch, name)
-    for name in [
-        "bool",
-        "uint8",
-        "int8",
-        "uint16",
-        "int16",
-        "uint32",
-        "int32",
-        "uint64",
-        "int64",
-        "float16",
-        "float32",
-        "float64",
-    ]
-}
+TORCH_DTYPES = {np.dtype(code): getattr(torch, np.dtype(code).name) for code in "?BbHhIiQqefd"}
+
+
+@attrs.frozen
+class StackedRow:
+    """Stands in a sample for an array that already lies in its batch."""
+
+    stack: torch.Tensor
+    position: int
 
 
 class WholeList(list[Any]):
@@ -64,9 +59,10 @@ class Collator:
     def __init__(self, keep_irregular: bool) -> None:
         # Types that the user has registered with torch keep the user's function.
         leaves = {kind: _FASTER.get(leaf, leaf) for kind, leaf in torch_collate.default_collate_fn_map.items()}
+        self.stacks_as_torch_does = leaves[torch.Tensor] is stack_tensors and leaves[np.ndarray] is _stack_arrays
         if keep_irregular:
             leaves = {kind: _or_list(leaf) for kind, leaf in leaves.items()} | dict.fromkeys(_KEPT_WHOLE, _as_list)
-        self._leaves = leaves
+        self._leaves = leaves | {StackedRow: _already_stacked}
 
     def __call__(self, samples: Sequence[Any], allocate: Allocate) -> Any:
         leaves = _Leaves(self._leaves)
@@ -95,11 +91,14 @@ def stack_tensors(values: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
 
 def _stack_arrays(values: Sequence[Any], *, collate_fn_map: _Leaves) -> Any:
     dtype, shape = values[0].dtype, values[0].shape
-    if dtype not in _TORCH_DTYPES or not shape or any(
-        type(value) is not np.ndarray or value.dtype != dtype or value.shape != shape for value in values
-    ):  # fmt: skip
+    if (
+        dtype not in TORCH_DTYPES
+        or not shape
+        or set(map(type, values)) != {np.ndarray}
+        or len(set(map(_LAYOUT, values))) > 1
+    ):
         return torch_collate.collate_numpy_array_fn(values, collate_fn_map=collate_fn_map)
-    stacked = collate_fn_map.allocate((len(values), *shape), _TORCH_DTYPES[dtype])
+    stacked = collate_fn_map.allocate((len(values), *shape), TORCH_DTYPES[dtype])
     np.concatenate(values, out=stacked.numpy().reshape(len(values) * shape[0], *shape[1:]))
     return stacked
 
@@ -113,6 +112,10 @@ def _numbers(kind: type, dtype: torch.dtype, general: _Leaf) -> _Leaf:
         return stacked
 
     return stack
+
+
+def _already_stacked(values: Sequence[StackedRow], *, collate_fn_map: _Leaves) -> torch.Tensor:
+    return values[0].stack
 
 
 def _as_list(values: Sequence[Any], *, collate_fn_map: _Leaves) -> list[Any]:

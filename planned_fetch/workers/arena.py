@@ -19,7 +19,7 @@ import numpy.typing as npt
 Bytes = npt.NDArray[np.uint8]
 
 _FIRST_SIZE_BYTES = 2**28
-_MIN_SPARE_BYTES = 2**27
+_MAX_IDLE_REPLIES = 64
 
 
 def nameless_file() -> int:
@@ -48,9 +48,9 @@ class Slots:
         self._map(_FIRST_SIZE_BYTES)
         self._end = 0
         self._capacities: dict[int, int] = {}
-        # Free slots that still have their pages, oldest first, and free slots that do not, by capacity.
+        self._replies = 0
+        # Free slots that still have their pages, with when they were freed, and those that do not, by capacity.
         self._warm: dict[int, int] = {}
-        self._warm_bytes = 0
         self._cold: collections.defaultdict[int, list[int]] = collections.defaultdict(list)
 
     def take(self, nbytes: int) -> tuple[int, Bytes]:
@@ -63,23 +63,21 @@ class Slots:
     def release(self, offsets: Iterable[int]) -> None:
         with self._lock:
             for offset in offsets:
-                self._warm[offset] = self._capacities[offset]
-                self._warm_bytes += self._capacities[offset]
+                self._warm[offset] = self._replies
 
-    def trim(self, batch_bytes: int) -> None:
-        """Keep pages for a few more batches of this size, so that a passing peak does not stay."""
+    def age(self) -> None:
+        """Count a reply, and free the pages of slots long unused, so that a passing peak does not stay."""
         with self._lock:
-            while self._warm_bytes > max(_MIN_SPARE_BYTES, 4 * batch_bytes):
-                offset = next(iter(self._warm))
-                capacity = self._warm.pop(offset)
-                self._warm_bytes -= capacity
-                _give_back(self._mapping, offset, offset + capacity)
-                self._cold[capacity].append(offset)
+            self._replies += 1
+            while self._warm and self._replies - self._warm[offset := next(iter(self._warm))] > _MAX_IDLE_REPLIES:
+                del self._warm[offset]
+                _give_back(self._mapping, offset, offset + self._capacities[offset])
+                self._cold[self._capacities[offset]].append(offset)
 
     def _find(self, capacity: int) -> int:
         for offset in reversed(self._warm):
-            if self._warm[offset] == capacity:
-                self._warm_bytes -= self._warm.pop(offset)
+            if self._capacities[offset] == capacity:
+                del self._warm[offset]
                 return offset
         if self._cold[capacity]:
             return self._cold[capacity].pop()

@@ -34,7 +34,7 @@ class Board:
         return task_id < self._cells[_CANCELLED_BEFORE]
 
     def desk(self, thread: int) -> "Desk":
-        return Desk(self._cells[_DESKS + 2 * thread :][:2])
+        return Desk(self._cells, _DESKS + 2 * thread)
 
     def activities(self) -> list[Activity] | None:
         if not self._cells[_STARTED]:
@@ -46,16 +46,19 @@ class Board:
 class Desk:
     """One reader's part of the board."""
 
-    def __init__(self, cells: memoryview) -> None:
-        self._cells = cells
+    def __init__(self, cells: memoryview, first: int) -> None:
+        self._cells, self._task_cell, self._place_cell = cells, first, first + 1
 
-    def show(self, task_id: int, place: int) -> None:
-        self._cells[1] = place
-        self._cells[0] = task_id
+    def show(self, task_id: int, place: int) -> bool:
+        """Returns whether the task is still wanted."""
+        cells = self._cells
+        cells[self._place_cell] = place
+        cells[self._task_cell] = task_id
+        return task_id >= cells[_CANCELLED_BEFORE]
 
     @property
     def place(self) -> int:
-        return self._cells[1]
+        return self._cells[self._place_cell]
 
     def clear(self) -> None:
-        self._cells[0] = 0
+        self._cells[self._task_cell] = 0

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import attrs
 
-from planned_fetch.sources.routing import Route
+from planned_fetch.sources.routing import Route, Style
 from planned_fetch.workers.board import Board, Desk
 from planned_fetch.workers.job import Job
 from planned_fetch.workers.reader import Reader
@@ -121,8 +121,11 @@ class Crew:
         job, parts = Job(self._reader, task), []
         if task.careful or self._board.is_cancelled(task.id):
             work_alone(self._reader, task, self._board, desk, self._conclude)
-        elif not (parts := job.begin(desk)):
-            self._conclude(job, desk, 0.0)
+        else:
+            for route in job.begin(desk):
+                parts += route.singly() if route.style is Style.ONE_BY_ONE else [route]
+            if not parts:
+                self._conclude(job, desk, 0.0)
         progress = _Progress(job, len(parts))
         with self._changed:
             self._parts.extend((progress, part) for part in parts)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from planned_fetch.planning.hashing import Words, hash_of
-from planned_fetch.sources.collation import Allocate
+from planned_fetch.sources.prestacking import Prestacker
 from planned_fetch.sources.routing import Route, Style, routes
 from planned_fetch.workers.board import Desk
 from planned_fetch.workers.reader import Reader
@@ -40,28 +40,29 @@ class Job:
 
     def __init__(self, reader: Reader, task: Task) -> None:
         self.task = task
+        self.memory = reader.new_memory()
         self.replacements: list[Replacement] = []
         self._reader, self._recipe = reader, reader.recipe
         self._samples: list[Any] = [None] * len(task.indices)
         self._whole_batch: Any = _UNREAD
         self._failures: list[Failed] = []
+        self._prestacker = None
+        if task.collate and reader.can_prestack:
+            self._prestacker = Prestacker(len(task.indices), self.memory.allocate)
 
     @property
     def failed(self) -> Failed | None:
         return min(self._failures, key=lambda failed: failed.place, default=None)
 
     def begin(self, desk: Desk) -> list[Route]:
-        """Run the epoch's hooks if they are due, and return the parts: one for each call to a dataset."""
+        """Run the epoch's hooks if they are due, and return the parts: one for each dataset involved."""
         task = self.task
         try:
             if self._reader.needs_hooks_for(task.epoch):
                 desk.show(task.id, Stage.EPOCH_HOOKS)
                 self._reader.run_hooks(task.epoch)
             desk.show(task.id, Stage.BULK_READ)
-            found = routes(self._recipe.dataset, range(len(task.indices)), task.indices.tolist())
-            return [
-                part for route in found for part in (route.singly() if route.style is Style.ONE_BY_ONE else [route])
-            ]
+            return list(routes(self._recipe.dataset, range(len(task.indices)), task.indices.tolist()))
         except Exception as error:
             self._failures.append(failure(task.id, desk.place, error))
             return []
@@ -69,6 +70,8 @@ class Job:
     def read(self, part: Route, desk: Desk) -> None:
         if self._failures and self._failures[0].place < part.positions[0]:
             return
+        if part.style is Style.ONE_BY_ONE:
+            return self._read_each(part, desk)
         if self.task.careful and len(part.positions) > 1:
             # Only so that a key which kills or hangs the worker does it with its name on the board.
             for single in part.singly():
@@ -76,7 +79,7 @@ class Job:
         if failed := self._attempt(part, desk):
             self._recover(part, failed, desk)
 
-    def finish(self, desk: Desk, allocate: Allocate) -> Any:
+    def finish(self, desk: Desk) -> Any:
         """The batch, or the samples. Meaningless if `failed` is set afterwards."""
         if self._whole_batch is not _UNREAD:
             return self._whole_batch
@@ -84,30 +87,54 @@ class Job:
             return self._samples
         desk.show(self.task.id, Stage.COLLATING)
         try:
-            if self._recipe.collate_fn is None:
-                return self._reader.collate(self._samples, allocate)
-            self._reader.seed(seeds_for_all(self._key_hashes, Purpose.COLLATE))
-            return self._recipe.collate_fn(self._samples)
+            if self._recipe.collate_fn is not None:
+                self._reader.seed(seeds_for_all(self._key_hashes, Purpose.COLLATE))
+                return self._recipe.collate_fn(self._samples)
+            samples = self._prestacker.ready_to_collate(self._samples) if self._prestacker else self._samples
+            return self._reader.collate(samples, self.memory.allocate)
         except Exception as error:
             self._failures.append(failure(self.task.id, Stage.COLLATING, error))
             return None
 
+    def _read_each(self, part: Route, desk: Desk) -> None:
+        """The loop that most samples go through: `_load`, without its set-up for each."""
+        dataset, seed, seeds, task_id = part.dataset, self._reader.seed, self._read_seeds, self.task.id
+        for position, index in zip(part.positions, part.indices, strict=True):
+            if not desk.show(task_id, position):
+                return
+            try:
+                seed(seeds[position])
+                self._keep(dataset[index], position)
+            except Exception as error:
+                single = Route(dataset, part.style, (position,), (index,))
+                if failed := self._retry(single, error, desk):
+                    self._recover(single, failed, desk)
+                if self._failures:
+                    return
+
     def _attempt(self, part: Route, desk: Desk) -> Failed | None:
-        """Load a part, again after each transient error. Every try is seeded afresh, so it leaves no trace."""
-        retries = 0
-        while True:
+        try:
+            self._load(part, desk)
+        except Exception as error:
+            return self._retry(part, error, desk)
+        return None
+
+    def _retry(self, part: Route, error: Exception, desk: Desk) -> Failed | None:
+        """Load again while the error is transient. Every try is seeded afresh, so it leaves no trace."""
+        for retries in range(self._recipe.io_retries):
+            if not _is_transient(error):
+                break
+            time.sleep(min(_FIRST_BACKOFF_S * 2**retries, _MAX_BACKOFF_S))
             try:
                 self._load(part, desk)
                 return None
-            except Exception as error:
-                if retries == self._recipe.io_retries or not _is_transient(error):
-                    return failure(self.task.id, desk.place, error)
-            time.sleep(min(_FIRST_BACKOFF_S * 2**retries, _MAX_BACKOFF_S))
-            retries += 1
+            except Exception as next_error:
+                error = next_error
+        return failure(self.task.id, desk.place, error)
 
     def _load(self, part: Route, desk: Desk) -> None:
         dataset, style, positions, indices = part
-        seed, transform = self._reader.seed, self._recipe.transform
+        seed = self._reader.seed
         desk.show(self.task.id, positions[0] if len(positions) == 1 else Stage.BULK_READ)
         finish = None
         if style is Style.ONE_BY_ONE:
@@ -124,15 +151,21 @@ class Job:
         else:
             samples, finish = dataset._read_samples(self._source_indices(part)), dataset._finish
         for position, sample in zip(positions, samples, strict=True):
+            desk.show(self.task.id, position)
             if finish is not None:
-                desk.show(self.task.id, position)
                 seed(self._read_seeds[position])
                 sample = finish(sample)
-            if transform is not None:
-                desk.show(self.task.id, position)
-                seed(self._transform_seeds[position])
-                sample = transform(sample)
-            self._samples[position] = sample
+            self._keep(sample, position)
+
+    def _keep(self, sample: Any, position: int) -> None:
+        if self._recipe.transform is not None:
+            self._reader.seed(self._transform_seeds[position])
+            sample = self._recipe.transform(sample)
+        if self._prestacker is not None:
+            sample = self._prestacker.place(sample, position)
+            if self._prestacker.is_idle:
+                self._prestacker = None
+        self._samples[position] = sample
 
     def _is_whole_batch(self, part: Route) -> bool:
         return self.task.collate and self._recipe.transform is None and len(part.positions) == len(self.task.indices)

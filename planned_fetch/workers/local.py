@@ -11,7 +11,6 @@ from typing import Any
 
 import attrs
 
-from planned_fetch.sources.collation import allocate_private
 from planned_fetch.sources.routing import Style, leaves, style_of
 from planned_fetch.workers.board import Board, Desk
 from planned_fetch.workers.crew import Crew, stack_of, work_alone
@@ -99,7 +98,7 @@ class InlineExecutor:
             self._watcher.join(_CLOSE_WAIT_S)
 
     def _conclude(self, job: Job, desk: Desk, busy_s: float) -> None:
-        value = job.finish(desk, allocate_private)
+        value = job.finish(desk)
         self._events.append(job.failed or Done(job.task.id, _InHand(value, 0), busy_s, tuple(job.replacements)))
 
     def _watch(self, watch: Callable[[], None]) -> None:
@@ -173,7 +172,7 @@ class ThreadExecutor:
         def conclude(job: Job, desk: Desk, busy_s: float) -> None:
             event: Event | None = None
             if not board.is_cancelled(job.task.id):
-                value = job.finish(desk, allocate_private)
+                value = job.finish(desk)
                 parcel = _InHand(value, _size_of(value))
                 event = job.failed or Done(job.task.id, parcel, busy_s, tuple(job.replacements))
             results.put((job.task, event))

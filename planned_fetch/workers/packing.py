@@ -7,10 +7,12 @@ import pickle
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
-from planned_fetch.sources.collation import allocate_private
+from planned_fetch.sources.collation import TORCH_DTYPES, allocate_private
 from planned_fetch.workers.arena import Bytes, Slots
+from planned_fetch.workers.reader import Memory
 
 # Smaller leaves are copied, so that keeping a label does not keep a slot.
 MIN_SHARED_BYTES = 2**15
@@ -19,7 +21,7 @@ MIN_SHARED_BYTES = 2**15
 Extent = tuple[int, int]
 
 
-class Packer:
+class Packer(Memory):
     """Packs one value. What was built in memory from `allocate` is not copied again."""
 
     def __init__(self, slots: Slots) -> None:
@@ -39,7 +41,7 @@ class Packer:
         """The pickle and its buffers' extents. A large pickle is None, and lies in one more extent."""
         stream = io.BytesIO()
         pickler = pickle.Pickler(stream, pickle.HIGHEST_PROTOCOL, buffer_callback=self._place)
-        pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}
+        pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor, np.ndarray: _reduce_array}
         pickler.dump(value)
         is_small = self._place(pickle.PickleBuffer(stream.getbuffer()))
         extents, self._extents = self._extents, []
@@ -74,6 +76,13 @@ def private_copy(memory: Bytes) -> Bytes:
     copy: Bytes = allocate_private(memory.shape, torch.uint8).numpy()
     copy[:] = memory
     return copy
+
+
+def _reduce_array(array: npt.NDArray[Any]) -> Any:
+    """For small arrays, which uncollated samples have by the hundred, this is twice as fast as NumPy's own."""
+    if array.nbytes < MIN_SHARED_BYTES and array.dtype in TORCH_DTYPES and array.flags.c_contiguous:
+        return np.ndarray, (array.shape, array.dtype, bytearray(array.data))
+    return array.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:

@@ -3,8 +3,10 @@
 import weakref
 from collections.abc import Callable
 
+import torch
+
 from planned_fetch.sources.base import Source
-from planned_fetch.sources.collation import Collator
+from planned_fetch.sources.collation import Collator, allocate_private
 from planned_fetch.sources.routing import leaves, members
 from planned_fetch.workers.seeding import Seeds, rng, seed_all, seed_own, seeds_for_epoch
 from planned_fetch.workers.tasks import Recipe
@@ -22,12 +24,20 @@ def _with_set_epoch(recipe: Recipe) -> list[object]:
     return [member for member in members(recipe.dataset) if callable(getattr(member, "set_epoch", None))]
 
 
+class Memory:
+    """Where one task's batch is built."""
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return allocate_private(shape, dtype)
+
+
 class Reader:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, recipe: Recipe, new_memory: Callable[[], Memory] = Memory) -> None:
+        self.recipe, self.new_memory = recipe, new_memory
         self.seed: Callable[[Seeds], None] = seed_all if recipe.threads == 1 else seed_own
         # A table may hold nulls and ragged lists, which are no mistake of the user's.
         self.collate = Collator(keep_irregular=any(isinstance(leaf, Source) for leaf in leaves(recipe.dataset)))
+        self.can_prestack = recipe.threads == 1 and recipe.collate_fn is None and self.collate.stacks_as_torch_does
         self._with_set_epoch = _with_set_epoch(recipe)
         self._epoch: int | None = None
 

@@ -1,5 +1,6 @@
 """The life of a worker process."""
 
+import ctypes
 import faulthandler
 import fcntl
 import functools
@@ -12,6 +13,7 @@ import signal
 import socket
 import threading
 import time
+from typing import cast
 
 import attrs
 import torch
@@ -31,6 +33,7 @@ from planned_fetch.workers.tasks import Failed, Recipe, Stage, Task
 
 # Schedulers and trainers have taken SIGUSR1 and SIGUSR2 for pre-emption.
 STACK_SIGNAL = signal.SIGVTALRM
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @attrs.frozen(kw_only=True)
@@ -50,6 +53,7 @@ def serve(recipe: Recipe, post: Post, connection: socket.socket) -> None:
     _die_with_trainer(lifeline)
     _take_over_signals(report)
     _prepare_torch(recipe, post)
+    _keep_freed_memory()
     # Collecting would copy the pages that were inherited from the trainer, and finalise its objects.
     gc.freeze()
     board = Board(mmap.mmap(report, Board.size_bytes(recipe.threads)))
@@ -95,6 +99,14 @@ def _prepare_torch(recipe: Recipe, post: Post) -> None:
         torch_collate.default_collate_fn_map[torch.Tensor] = stack_tensors
 
 
+def _keep_freed_memory() -> None:
+    """By default glibc returns a batch's worth of samples to the system, and faults it in again for the next."""
+    is_tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
+    if not is_tuned and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**27)
+
+
 class _Server:
     def __init__(self, recipe: Recipe, board: Board, channel: Channel, slots: Slots) -> None:
         self._recipe, self._board, self._channel, self._slots = recipe, board, channel, slots
@@ -104,7 +116,7 @@ class _Server:
     def run(self, post: Post) -> None:
         seed_all(post.seeds)
         init_error = self._initialise(post)
-        reader = Reader(self._recipe)
+        reader = Reader(self._recipe, functools.partial(Packer, self._slots))
         if self._recipe.threads == 1:
             start = functools.partial(
                 work_alone, reader, board=self._board, desk=self._board.desk(0), conclude=self._conclude
@@ -132,11 +144,11 @@ class _Server:
 
     def _conclude(self, job: Job, desk: Desk, busy_s: float) -> None:
         task_id, started = job.task.id, time.perf_counter()
-        if self._board.is_cancelled(task_id):
-            return
-        packer = Packer(self._slots)
+        packer = cast(Packer, job.memory)
         try:
-            value = job.finish(desk, packer.allocate)
+            if self._board.is_cancelled(task_id):
+                return
+            value = job.finish(desk)
             if job.failed:
                 return self._send_failure(job.failed)
             desk.show(task_id, Stage.SENDING)
@@ -147,7 +159,7 @@ class _Server:
             packer.release_unsent()
         busy_s += time.perf_counter() - started
         self._send((task_id, stream, extents, busy_s, tuple(job.replacements), self._generators_moved()))
-        self._slots.trim(sum(nbytes for _, nbytes in extents))
+        self._slots.age()
 
     def _generators_moved(self) -> bool:
         untouched = self._untouched_generators
