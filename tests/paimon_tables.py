@@ -53,9 +53,7 @@ def append(table, rows: pa.Table) -> None:
     commit.close()
 
 
-def write_table(
-    warehouse: Path, rows: pa.Table, options: Mapping[str, str] | None = None, *, commits: int = 1, **keys
-):
+def write_table(warehouse: Path, rows: pa.Table, options: Mapping[str, str] | None = None, *, commits: int = 1, **keys):
     """A plain pypaimon table that holds `rows`, in about equal commits."""
     table = create_table(warehouse, rows.schema, options, **keys)
     for part in _parts(rows, commits):

@@ -1,40 +1,47 @@
 """Small samples, asked for one step at a time and returned by key, 2 workers each."""
 
 import itertools
+from functools import partial
 
 import torch
 from harness import OURS, compare, grid, options
-from synthetic import Small
+from synthetic import Small, SmallTensors
 
 from planned_fetch import PlannedSampleLoader, Planner
 
 BATCH_SIZE = 32
-DATASET = Small()
-PLANNER = Planner(DATASET, global_batch_size=BATCH_SIZE, seed=1, drop_last=True)
 
 
-def fetch_samples(num_workers):
-    with PlannedSampleLoader(DATASET, PLANNER, num_workers=num_workers) as loader:
+def plan_for(dataset):
+    return Planner(dataset, global_batch_size=BATCH_SIZE, seed=1, drop_last=True)
+
+
+def fetch_samples(dataset, num_workers):
+    planner = plan_for(dataset)
+    with PlannedSampleLoader(dataset, planner, num_workers=num_workers) as loader:
         for step in itertools.count():
-            yield loader.fetch_samples(PLANNER.plan(step).keys)
+            yield loader.fetch_samples(planner.plan(step).keys)
 
 
-def torch_iterator_per_call(num_workers, tasks):
+def torch_iterator_per_call(dataset, collate_fn, num_workers, tasks):
     """Persistent workers, and a batch sampler that is refilled for each call."""
-    requests = []
+    planner, requests, size = plan_for(dataset), [], BATCH_SIZE // tasks
     loader = torch.utils.data.DataLoader(
-        DATASET, batch_sampler=requests, collate_fn=list, num_workers=num_workers, persistent_workers=True
+        dataset, batch_sampler=requests, collate_fn=collate_fn, num_workers=num_workers, persistent_workers=True
     )
     for step in itertools.count():
-        keys = list(PLANNER.plan(step).keys)
-        size = BATCH_SIZE // tasks
-        requests[:] = [[key.dataset_index for key in keys[at : at + size]] for at in range(0, BATCH_SIZE, size)]
-        yield dict(zip(keys, itertools.chain.from_iterable(loader), strict=True))
+        indices = [key.dataset_index for key in planner.plan(step).keys]
+        requests[:] = [indices[at : at + size] for at in range(0, BATCH_SIZE, size)]
+        yield list(loader)
 
 
 if __name__ == "__main__":
-    contenders = {
-        OURS: (fetch_samples, grid(num_workers=[2])),
-        "torch iterator per call": (torch_iterator_per_call, grid(num_workers=[2], tasks=[1, 2])),
-    }
-    compare("fetch", contenders, BATCH_SIZE, options(__doc__))
+    # torch sends each tensor through a shared segment of its own but pickles arrays, so both are measured.
+    for title, dataset in [("fetch, samples of tensors", SmallTensors()), ("fetch, samples of arrays", Small())]:
+        tried = grid(num_workers=[2], tasks=[1, 2])
+        contenders = {
+            OURS: (partial(fetch_samples, dataset), grid(num_workers=[2])),
+            "torch per call, collated": (partial(torch_iterator_per_call, dataset, None), tried),
+            "torch per call, samples": (partial(torch_iterator_per_call, dataset, list), tried),
+        }
+        compare(title, contenders, BATCH_SIZE, options(__doc__))

@@ -3,6 +3,7 @@
 import time
 
 import numpy as np
+import torch
 
 
 class Small:
@@ -19,6 +20,12 @@ class Small:
             "index": index,
             "weight": 0.5,
         }
+
+
+class SmallTensors(Small):
+    def __getitem__(self, index):
+        sample = super().__getitem__(index)
+        return sample | {"values": torch.from_numpy(sample["values"]), "mask": torch.from_numpy(sample["mask"])}
 
 
 class Large:

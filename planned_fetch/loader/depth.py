@@ -5,6 +5,8 @@ import math
 import attrs
 
 _DEFAULT_BYTES_PER_WORKER = 2**28
+# A deep window of large batches is slower than a shallow one: none of it is in the processor's cache.
+_LEARNT_BYTES_PER_READER = 2**25
 # Adapting stops at this many tasks a worker, or samples a reader: enough to ride out a sample that takes
 # some tens of times as long as the others.
 _MAX_TASKS_PER_WORKER = 32
@@ -24,14 +26,15 @@ class Depth:
     def allowed(self, batch_size: int, batch_bytes: int | None) -> int:
         """`batch_bytes` is None until a batch has been seen."""
         one_round = max(self.worker_count, math.ceil(self.reader_count / batch_size))
-        if self.prefetch_factor is None:
-            batches = max(2 * one_round, self._learnt)
-        else:
-            batches = self.prefetch_factor * self.worker_count
+        batches = 2 * one_round if self.prefetch_factor is None else self.prefetch_factor * self.worker_count
         if batch_bytes is None:
             return min(batches, one_round if self.prefetch_bytes is None else 1)
-        budget = self.prefetch_bytes or self.worker_count * max(_DEFAULT_BYTES_PER_WORKER, batch_bytes)
-        return max(1, min(batches, budget // max(batch_bytes, 1)))
+        batch_bytes = max(batch_bytes, 1)
+        if self.prefetch_bytes is not None:
+            return max(1, min(max(batches, self._learnt), self.prefetch_bytes // batch_bytes))
+        affordable = self.worker_count * max(1, _DEFAULT_BYTES_PER_WORKER // batch_bytes)
+        learnt = min(self._learnt, self.reader_count * _LEARNT_BYTES_PER_READER // batch_bytes)
+        return min(max(batches, learnt), affordable)
 
     def deepen(self, in_flight: int, batch_size: int) -> None:
         ceiling = max(

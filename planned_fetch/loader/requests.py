@@ -56,8 +56,8 @@ class Wanted:
     def are_exactly(self, plan: StepPlan) -> bool:
         return (
             len(self.keys) == len(plan.keys)
-            and np.array_equal(self.indices, plan.keys.indices())
-            and np.array_equal(self.draws, plan.keys.draws())
+            and self.indices.tobytes() == plan.keys.indices().tobytes()
+            and self.draws.tobytes() == plan.keys.draws().tobytes()
         )
 
     def divided(self, part_count: int, step: int | None, unplanned_epoch: int | None) -> list[Request]:

@@ -31,11 +31,12 @@ class Permutation:
         return values.astype(np.int64)
 
     def _scramble(self, values: Words) -> Words:
-        """A Feistel network over the smallest near-square grid that holds `size`.
+        """A Feistel network over a near-square grid that just holds `size`.
 
-        Unlike a power of two, such a grid has under sqrt(size) spare cells, so walks are rare at any size.
+        Unlike a power of two, such a grid has at most about sqrt(size) spare cells, so walks are rare at any size.
         """
-        side = math.isqrt(self.size - 1) + 1
+        # An even side, since a grid of odd sides gives only even permutations.
+        side = (math.isqrt(self.size - 1) + 2) // 2 * 2
         height, width = np.uint64(side), np.uint64(-(-self.size // side))
         row, column = np.divmod(values, width)
         for number in range(_ROUNDS):

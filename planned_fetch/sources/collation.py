@@ -13,6 +13,7 @@ from torch.utils.data._utils import collate as torch_collate
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 _Leaf = Callable[..., Any]
+_CPU = torch.device("cpu")
 _LAYOUT = operator.attrgetter("dtype", "shape")
 
 TORCH_DTYPES = {np.dtype(code): getattr(torch, np.dtype(code).name) for code in "?BbHhIiQqefd"}
@@ -41,7 +42,7 @@ _KEPT_WHOLE = (
 
 def allocate_private(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """Memory from torch, aligned as in every other path: some kernels round differently by alignment."""
-    return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.empty(*shape or [()], dtype=dtype, device=_CPU)
 
 
 def collate(samples: Sequence[Any], allocate: Allocate = allocate_private, *, keep_irregular: bool = False) -> Any:

@@ -43,6 +43,8 @@ class Prestacker:
         if self._stacks is None:
             self._stacks = {}
             _map_leaves(sample, self._plan)
+        if not self._stacks:
+            return sample
         stacks, self._rows_placed[position] = self._stacks, 0
 
         def move(leaf: Any, path: _Path) -> Any:
@@ -55,7 +57,7 @@ class Prestacker:
             self._rows_placed[position] += 1
             return StackedRow(stack.tensor, position)
 
-        return _map_leaves(sample, move) if stacks else sample
+        return _map_leaves(sample, move)
 
     def ready_to_collate(self, samples: list[Any]) -> list[Any]:
         if not self._stacks or set(self._rows_placed) == {len(self._stacks)}:

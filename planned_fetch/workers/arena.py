@@ -19,7 +19,7 @@ import numpy.typing as npt
 Bytes = npt.NDArray[np.uint8]
 
 _FIRST_SIZE_BYTES = 2**28
-_MAX_IDLE_REPLIES = 64
+_MAX_IDLE_REPLIES = 128
 
 
 def nameless_file() -> int:

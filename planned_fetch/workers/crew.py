@@ -35,6 +35,10 @@ def stack_of(thread_id: int | None) -> str:
     return "".join(traceback.format_stack(frame)) if frame else ""
 
 
+def shows_idle_thread(stack: str) -> bool:
+    return f"in {Crew._wait_for_work.__name__}\n" in stack
+
+
 @attrs.define
 class _Progress:
     job: Job
@@ -81,11 +85,11 @@ class Crew:
 
     def stacks(self) -> str:
         stacks = dict.fromkeys(stack_of(thread.ident) for thread in self._threads)
-        return "\n".join(stack for stack in stacks if "in _take\n" not in stack)
+        return "\n".join(stack for stack in stacks if not shows_idle_thread(stack))
 
     def _work(self, desk: Desk) -> None:
         try:
-            while (work := self._take()) is not None:
+            while (work := self._wait_for_work()) is not None:
                 if isinstance(work, Task):
                     self._begin(work, desk)
                 else:
@@ -99,7 +103,7 @@ class Crew:
             traceback.print_exc()
             self._on_crash()
 
-    def _take(self) -> Task | tuple[_Progress, Route] | None:
+    def _wait_for_work(self) -> Task | tuple[_Progress, Route] | None:
         with self._changed:
             while not (self._is_closed or self._parts or self._may_begin()):
                 self._changed.wait()

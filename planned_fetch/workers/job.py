@@ -99,12 +99,13 @@ class Job:
     def _read_each(self, part: Route, desk: Desk) -> None:
         """The loop that most samples go through: `_load`, without its set-up for each."""
         dataset, seed, seeds, task_id = part.dataset, self._reader.seed, self._read_seeds, self.task.id
+        show, keep = desk.show, self._keep
         for position, index in zip(part.positions, part.indices, strict=True):
-            if not desk.show(task_id, position):
+            if not show(task_id, position):
                 return
             try:
                 seed(seeds[position])
-                self._keep(dataset[index], position)
+                keep(dataset[index], position)
             except Exception as error:
                 single = Route(dataset, part.style, (position,), (index,))
                 if failed := self._retry(single, error, desk):

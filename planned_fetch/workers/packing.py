@@ -81,7 +81,7 @@ def private_copy(memory: Bytes) -> Bytes:
 def _reduce_array(array: npt.NDArray[Any]) -> Any:
     """For small arrays, which uncollated samples have by the hundred, this is twice as fast as NumPy's own."""
     if array.nbytes < MIN_SHARED_BYTES and array.dtype in TORCH_DTYPES and array.flags.c_contiguous:
-        return np.ndarray, (array.shape, array.dtype, bytearray(array.data))
+        return np.ndarray, (array.shape, array.dtype.char, bytearray(array.data))
     return array.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
@@ -97,14 +97,17 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
         order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
         return torch.permute, (tensor.permute(order).contiguous(), np.argsort(order).tolist())
     try:
-        memory = tensor.numpy()
+        return _tensor_from, (tensor.numpy(),)
     except (TypeError, RuntimeError):  # A dtype that NumPy lacks, or a pending conjugation.
-        memory = tensor.resolve_conj().resolve_neg().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
-    return _rebuild_tensor, (pickle.PickleBuffer(memory.data), tensor.dtype, tuple(tensor.shape))
+        raw = tensor.resolve_conj().resolve_neg().as_strided([tensor.numel()], [1]).view(torch.uint8)
+        return _reinterpret, (raw, tensor.dtype, tuple(tensor.shape))
 
 
-def _rebuild_tensor(memory: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    if isinstance(memory, np.ndarray):
-        return torch.from_numpy(memory).view(dtype).view(shape)
-    # The clone is aligned as torch aligns its own memory.
-    return torch.frombuffer(memory, dtype=dtype).view(shape).clone()
+def _tensor_from(array: npt.NDArray[Any]) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    # A slot begins on a page. Anything else is cloned, to be aligned as torch aligns its own memory.
+    return tensor if array.nbytes >= MIN_SHARED_BYTES else tensor.clone()
+
+
+def _reinterpret(raw: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return raw.view(dtype).view(shape)

@@ -13,6 +13,7 @@ from typing import Any
 from planned_fetch.workers.arena import Leases, nameless_file
 from planned_fetch.workers.board import Board
 from planned_fetch.workers.channel import Channel
+from planned_fetch.workers.crew import shows_idle_thread
 from planned_fetch.workers.loans import Loans, SharedParcel, starting_own_worker
 from planned_fetch.workers.seeding import seeds_for_worker
 from planned_fetch.workers.serving import STACK_SIGNAL, Post, serve
@@ -91,7 +92,9 @@ class _Worker:
         text = os.pread(self._report, _MAX_STACK_BYTES, self._board_bytes).decode(errors="replace")
         self._forget_stack()
         threads = text.partition("\nExtension modules:")[0].split("\n\n")
-        return "\n\n".join(thread for thread in threads if " in _take\n" not in thread)
+        # Under a forked worker's own frames lie those that the trainer was in at the fork.
+        own_frames = [thread.partition(f" in {serve.__name__}\n")[0] for thread in threads]
+        return "\n\n".join(thread for thread in own_frames if not shows_idle_thread(thread))
 
     def _forget_stack(self) -> None:
         os.ftruncate(self._report, self._board_bytes)

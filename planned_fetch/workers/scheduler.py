@@ -9,12 +9,15 @@ import attrs
 
 from planned_fetch.workers.blame import Record, Stopwatch, describe_exit
 from planned_fetch.workers.errors import FetchError
-from planned_fetch.workers.tasks import Activity, Died, Done, Event, Executor, Failed, Stage, Task
+from planned_fetch.workers.tasks import NO_TASK, Activity, Died, Done, Event, Executor, Failed, Stage, Task
 
 logger = logging.getLogger("planned_fetch")
 
 LONG_WAIT_S = 30.0
 _MAX_TICK_S = 0.25
+_QUICK_TASK_S = 0.002
+_MAX_NAP_S = 0.004
+_MIN_BACKLOG_TO_NAP = 4
 
 
 @attrs.define(eq=False)
@@ -61,6 +64,7 @@ class Scheduler:
         self._unfinished: list[dict[int, Ticket]] = [{} for _ in range(worker_count)]
         self._tickets: dict[int, Ticket] = {}
         self._wait: _Wait | None = None
+        self._recent_task_s = _QUICK_TASK_S
         self.next_task_id = 1
         self.recent_peak_bytes: int | None = None
         self._executor = make_executor(self._look_for_stalls)
@@ -82,6 +86,7 @@ class Scheduler:
         """Wait until something happens, to this ticket or to another, or until a short time has passed."""
         if self._wait is None or self._wait.ticket is not ticket:
             self._wait = _Wait(ticket, time.monotonic() + self._tick_s)
+        self._nap()
         self._handle(self._executor.poll(self._tick_s))
         if ticket.outcome is not None:
             self._wait = None
@@ -106,6 +111,12 @@ class Scheduler:
         self._wait = None
         self._executor.close()
 
+    def _nap(self) -> None:
+        """Being woken for each quick task costs the workers a fifth of their time, so let a few pile up."""
+        backlog = min(map(len, self._unfinished))
+        if self._recent_task_s < _QUICK_TASK_S and backlog >= _MIN_BACKLOG_TO_NAP:
+            time.sleep(min(_MAX_NAP_S, self._recent_task_s * backlog / 2))
+
     def _handle(self, events: list[Event]) -> None:
         for event in events:
             if isinstance(event, Died):
@@ -119,6 +130,7 @@ class Scheduler:
 
     def _note(self, done: Done) -> Done:
         self._totals.busy_s += done.busy_s
+        self._recent_task_s += (done.busy_s / self._threads - self._recent_task_s) / 8
         self.recent_peak_bytes = max(done.parcel.nbytes, (self.recent_peak_bytes or 0) * 15 // 16)
         if done.drew_from_shared_generators and not self._totals.has_warned_of_generators:
             self._totals.has_warned_of_generators = True
@@ -142,9 +154,11 @@ class Scheduler:
     def _suspects(self, worker: int, activities: list[Activity] | None) -> list[Activity]:
         """Where the worker is. If it is at no task, its first one answers for it."""
         first = next(iter(self._unfinished[worker]), None)
-        if activities or first is None:
+        if first is None:
             return activities or []
-        return [Activity(first, Stage.STARTING if activities is None else Stage.BETWEEN_TASKS)]
+        if not activities:
+            return [Activity(first, Stage.STARTING if activities is None else Stage.BETWEEN_TASKS)]
+        return [Activity(first, each.place) if each.task_id == NO_TASK else each for each in activities]
 
     def _look_for_stalls(self) -> None:
         if (wait := self._wait) is None:

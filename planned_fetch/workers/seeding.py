@@ -35,6 +35,8 @@ _LANES = np.arange(4 * len(Purpose), dtype=np.uint64).reshape(-1, 4)
 
 
 def hash_keys(seed: int, salt: int, indices: Indices, draws: Indices) -> Words:
+    if len(distinct := set(draws.tolist())) == 1:
+        return extend(hash_of(_KEY_DOMAIN, seed, salt, *distinct), indices.view(np.uint64))
     return extend(extend(hash_of(_KEY_DOMAIN, seed, salt), draws.view(np.uint64)), indices.view(np.uint64))
 
 
@@ -81,6 +83,14 @@ def rng() -> np.random.Generator:
     return np.random.default_rng() if randomness is None else randomness
 
 
+# These run for every sample. The first two lines are random.seed without its checks of the argument's type,
+# and torch.manual_seed would seed every accelerator too, at a hundred times the cost.
+_python_generator: Any = random._inst
+_seed_python = super(random.Random, _python_generator).seed
+_seed_numpy = np.random.seed
+_seed_torch = torch.default_generator.manual_seed
+
+
 def seed_own(seeds: Seeds) -> None:
     """Seed only `rng()`: threads share the global generators."""
     _current.randomness = seeds[3]
@@ -88,10 +98,10 @@ def seed_own(seeds: Seeds) -> None:
 
 def seed_all(seeds: Seeds) -> None:
     for_python, for_numpy, for_torch, _current.randomness = seeds
-    random.seed(for_python)
-    np.random.seed(for_numpy >> 32)
-    # torch.manual_seed would seed every accelerator too, at a hundred times the cost.
-    torch.default_generator.manual_seed(for_torch)
+    _seed_python(for_python)
+    _python_generator.gauss_next = None
+    _seed_numpy(for_numpy >> 32)
+    _seed_torch(for_torch)
 
 
 @attrs.frozen(eq=False)

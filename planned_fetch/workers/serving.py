@@ -24,12 +24,13 @@ from planned_fetch.sources.collation import stack_tensors
 from planned_fetch.workers.arena import Slots
 from planned_fetch.workers.board import Board, Desk
 from planned_fetch.workers.channel import Channel
+from planned_fetch.workers.columns import as_columns
 from planned_fetch.workers.crew import Crew, work_alone
 from planned_fetch.workers.job import Job, failure
 from planned_fetch.workers.packing import Packer
 from planned_fetch.workers.reader import Reader
 from planned_fetch.workers.seeding import GlobalStates, Seeds, seed_all
-from planned_fetch.workers.tasks import Failed, Recipe, Stage, Task
+from planned_fetch.workers.tasks import NO_TASK, Failed, Recipe, Stage, Task
 
 # Schedulers and trainers have taken SIGUSR1 and SIGUSR2 for pre-emption.
 STACK_SIGNAL = signal.SIGVTALRM
@@ -137,9 +138,12 @@ class _Server:
     def _initialise(self, post: Post) -> Exception | None:
         try:
             if self._recipe.init_fn is not None:
+                self._board.desk(0).show(NO_TASK, Stage.INITIALISING)
                 self._recipe.init_fn(post.number)
         except Exception as error:
             return error
+        finally:
+            self._board.desk(0).clear()
         return None
 
     def _conclude(self, job: Job, desk: Desk, busy_s: float) -> None:
@@ -152,7 +156,7 @@ class _Server:
             if job.failed:
                 return self._send_failure(job.failed)
             desk.show(task_id, Stage.SENDING)
-            stream, extents = packer.pack(value)
+            stream, extents = packer.pack(value if job.task.collate else as_columns(value))
         except Exception as error:
             return self._send_failure(failure(task_id, Stage.SENDING, error))
         finally:

@@ -9,6 +9,9 @@ import numpy as np
 
 from planned_fetch.planning.keys import Indices, SampleKey
 
+# The task id of work that comes before any task.
+NO_TASK = -1
+
 ResetFn = Callable[[Any, int, np.random.Generator], object]
 
 

@@ -1,0 +1,22 @@
+"""Running a few lines as a trainer of their own."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def start_script(lines, prefix=(), **options):
+    program = "from tests.datasets import *\n" + textwrap.dedent(lines)
+    return subprocess.Popen(
+        [*prefix, sys.executable, "-c", program], cwd=ROOT, text=True, stdout=subprocess.PIPE, **options
+    )
+
+
+def run_script(lines, prefix=()):
+    with start_script(lines, prefix) as process:
+        output = process.stdout.read()
+    assert process.returncode == 0
+    return output

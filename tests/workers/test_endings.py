@@ -1,0 +1,166 @@
+"""However a loader ends, it leaves no process, thread or shared file."""
+
+import gc
+import os
+import signal
+import subprocess
+import threading
+
+import psutil
+import pytest
+import torch
+
+from tests.datasets import FORK, QUICK_EXECUTIONS, Numbers, indices_of, make_loader, wait_until, worker_processes
+from tests.scripts import start_script
+from tests.workers.test_arena import Filled
+from tests.workers.test_recovery import Faulty, hang_holding_the_gil
+
+PROMISED_S = 5
+
+
+def remains():
+    threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("planned_fetch")]
+    return worker_processes(), threads, psutil.Process().num_fds()
+
+
+@pytest.fixture
+def before():
+    gc.collect()
+    wait_until(lambda: remains()[:2] == ([], []))
+    return remains()
+
+
+@pytest.mark.parametrize("execution", QUICK_EXECUTIONS)
+@pytest.mark.parametrize("ending", ["close", "drop", "cycle", "exception"])
+def test_nothing_is_left(ending, execution, before):
+    loader = make_loader(Filled(100), device="meta", **execution)
+    assert remains() == before
+    next(iter(loader))
+    assert remains() != before
+    if ending == "close":
+        loader.close()
+        loader.close()
+    elif ending == "exception":
+        with pytest.raises(ZeroDivisionError), loader:
+            [1 / 0 for _ in loader]
+    else:
+        loader.itself = loader if ending == "cycle" else None
+        del loader
+        if ending == "cycle":
+            gc.collect()
+    wait_until(lambda: remains() == before, PROMISED_S)
+
+
+def test_close_ends_a_stuck_worker(journal, before):
+    with make_loader(Faulty(hang_holding_the_gil, journal), shuffle=False, num_workers=1, prefetch_factor=4) as loader:
+        next(iter(loader))
+        wait_until(journal.lines)
+    assert worker_processes() == []
+
+
+def test_leaving_a_pass_stops_workers_that_are_not_persistent(before):
+    loader = make_loader(Numbers(100), num_workers=2, persistent_workers=False)
+    for _ in loader:
+        assert len(worker_processes()) == 2
+        break
+    assert remains() == before
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(
+    ("ending", "method"),
+    [
+        ("kill", "fork"),
+        ("kill", "spawn"),
+        ("kill", "forkserver"),
+        ("ctrl-c", "fork"),
+        ("raise", "fork"),
+        ("exit", "fork"),
+    ],
+)
+def test_no_worker_outlives_its_trainer(ending, method, journal):
+    script = f"""
+        import sys
+        from tests.workers.test_recovery import Faulty, hang_holding_the_gil
+
+        stuck = Faulty(hang_holding_the_gil, Journal({str(journal.path)!r}))
+        first = make_loader(stuck, shuffle=False, num_workers=1, prefetch_factor=4, multiprocessing_context={method!r})
+        second = make_loader(Numbers(8), num_workers=2)
+        next(iter(first)), next(iter(second))
+        print("running", flush=True)
+        ending = sys.stdin.readline().strip()
+        if ending == "raise":
+            raise ValueError
+        if ending != "exit":
+            print("waiting", flush=True)
+            list(first)
+        """
+    shared_before = set(os.listdir("/dev/shm"))
+    with start_script(script, stdin=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True) as trainer:
+        assert trainer.stdout.readline() == "running\n"
+        wait_until(journal.lines)
+        children = psutil.Process(trainer.pid).children(recursive=True)
+        print(ending, file=trainer.stdin, flush=True)
+        if ending in ("kill", "ctrl-c"):
+            trainer.stdout.readline()
+            trainer.kill() if ending == "kill" else os.killpg(trainer.pid, signal.SIGINT)
+        wait_until(lambda: all(map(is_gone, children)), PROMISED_S)
+        errors = trainer.stderr.read()
+    assert len(children) >= 3
+    assert errors.count("Traceback") == (ending in ("ctrl-c", "raise"))
+    assert set(os.listdir("/dev/shm")) <= shared_before
+
+
+class Interrupting(Numbers):
+    def __init__(self, length, journal):
+        super().__init__(length)
+        self.journal, self.trainer = journal, os.getpid()
+
+    def __getitem__(self, index):
+        if index == 0 and not self.journal.lines():
+            self.journal.write("sent")
+            os.kill(self.trainer, signal.SIGINT)
+            wait_until(lambda: len(self.journal.lines()) > 1)
+        return index
+
+
+@pytest.mark.parametrize("execution", QUICK_EXECUTIONS)
+def test_a_loader_goes_on_exactly_after_ctrl_c(execution, journal):
+    with make_loader(Interrupting(12, journal), shuffle=False, **execution) as loader:
+        with pytest.raises(KeyboardInterrupt):
+            list(loader)
+        journal.write("caught")
+        assert torch.cat(list(loader)).tolist() == list(range(12))
+
+
+def test_several_loaders_work_side_by_side_and_end_apart():
+    loaders = [
+        make_loader(Numbers(40), seed=seed, **case.values[0]) for seed, case in enumerate([*QUICK_EXECUTIONS, FORK])
+    ]
+    passes = [iter(loader) for loader in loaders]
+    for step in range(10):
+        for loader, batches in zip(loaders, passes, strict=True):
+            assert next(batches).tolist() == indices_of(loader.planner, step)
+        if step % 2:
+            loaders.pop(step // 2 % len(loaders)).close()
+            passes.pop(step // 2 % len(passes))
+
+
+def test_a_forked_child_neither_uses_nor_ends_its_parents_workers():
+    with make_loader(Numbers(12), shuffle=False, num_workers=1) as loader:
+        next(iter(loader))
+        if (child := os.fork()) == 0:
+            status = 1
+            try:
+                status = int(torch.cat(list(loader)).tolist() != list(range(4, 12)))
+                loader.close()
+            finally:
+                os._exit(status)
+        assert os.waitpid(child, 0)[1] == 0
+        assert (torch.cat(list(loader)).tolist(), loader.stats().restarts) == (list(range(4, 12)), 0)

@@ -1,0 +1,230 @@
+"""Workers that die or hang."""
+
+import ctypes
+import functools
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+from planned_fetch import FetchError, SampleKey
+from planned_fetch.workers import scheduler
+from planned_fetch.workers.channel import Channel
+from tests.datasets import (
+    FORK,
+    FORK_THREADS,
+    FORKSERVER,
+    INLINE,
+    SPAWN,
+    THREADS,
+    Journal,
+    OwnRandomness,
+    frozen,
+    make_loader,
+    wait_until,
+    worker_processes,
+)
+from tests.scripts import ROOT
+from tests.workers.test_epochs import hooks
+
+RELEASE = threading.Event()
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def segfault():
+    ctypes.string_at(0)
+
+
+def leave():
+    sys.exit(3)
+
+
+def hang():
+    RELEASE.wait()
+
+
+def hang_holding_the_gil():
+    ctypes.PyDLL(None).sleep(3600)
+    hang_holding_the_gil()  # A signal ends the sleep.
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def die_while_replying():
+    def send_half(channel):
+        channel._socket.send(channel._unsent[: len(channel._unsent) // 2])
+        kill()
+
+    Channel.flush = send_half
+
+
+def die_leaving_a_child():
+    if os.fork() == 0:
+        signal.alarm(20)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        hang()
+    kill()
+
+
+@pytest.fixture(autouse=True)
+def release_threads():
+    RELEASE.clear()
+    yield
+    RELEASE.set()
+
+
+class Faulty(OwnRandomness):
+    """Sample 9 meets a fault, the first `times` that it is read."""
+
+    def __init__(self, fault, journal, times=1):
+        super().__init__(24)
+        self.fault, self.journal, self.times = fault, journal, times
+
+    def __getitem__(self, index):
+        if index == 9 and len(self.journal.lines()) < self.times:
+            self.journal.write("fault")
+            self.fault()
+        return super().__getitem__(index) | {"large": np.full(10_000, index)}
+
+
+class FaultyInBulk(Faulty):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+def two_epochs(dataset, **options):
+    with make_loader(dataset, shuffle=False, **options) as loader:
+        return frozen([batch for _ in range(2) for batch in loader]), loader.stats().restarts
+
+
+def quiet(kind, journal):
+    return two_epochs(kind(None, journal, times=0))[0]
+
+
+@pytest.mark.parametrize("execution", [FORK, FORK_THREADS])
+@pytest.mark.parametrize("fault", [kill, segfault, leave, die_while_replying, die_leaving_a_child])
+def test_a_dead_worker_is_replaced_with_one_log_line(fault, execution, journal, caplog):
+    assert two_epochs(Faulty(fault, journal), **execution) == (quiet(Faulty, journal), 1)
+    assert [bool(re.fullmatch(r"Worker \d .* starting another\.", r.message)) for r in caplog.records] == [True]
+
+
+@pytest.mark.parametrize("execution", [FORKSERVER, SPAWN])
+def test_so_is_one_that_was_not_forked(execution, journal):
+    assert two_epochs(Faulty(kill, journal), **execution) == (quiet(Faulty, journal), 1)
+
+
+@pytest.mark.parametrize("execution", [FORK, FORK_THREADS])
+@pytest.mark.parametrize("kind", [Faulty, FaultyInBulk])
+def test_a_batch_read_with_care_is_the_same_batch(kind, execution, journal):
+    assert two_epochs(kind(kill, journal, times=2), **execution) == (quiet(kind, journal), 2)
+
+
+def test_a_replacement_runs_the_hooks_too(journal, tmp_path):
+    notes = Journal(tmp_path / "hooks")
+    two_epochs(Faulty(kill, journal), num_workers=1, **hooks(notes))
+    by_process = {}
+    for name, process, number, *_ in notes.lines():
+        by_process.setdefault(process, []).append((name, number))
+    assert [calls[:3] for calls in by_process.values()] == [[("init", 0), ("first", 0), ("second", 0)]] * 2
+
+
+@pytest.mark.parametrize("execution", [FORK, FORK_THREADS])
+@pytest.mark.parametrize("kind", [Faulty, FaultyInBulk])
+def test_a_sample_that_always_kills_is_named(kind, execution, journal):
+    dataset = kind(segfault, journal, times=100)
+    with make_loader(dataset, shuffle=False, persistent_workers=False, **execution) as loader:
+        with pytest.raises(FetchError, match=r"(?s)SIGSEGV.*in segfault") as caught:
+            list(loader)
+        assert (caught.value.key, caught.value.step, loader.step) == (SampleKey(9), 2, 2)
+        assert len(journal.lines()) <= 5
+        loader.seek(3)
+        assert len(list(loader)) == 3
+
+
+@pytest.mark.parametrize(("option", "doing"), [("collate_fn", "collating"), ("worker_init_fn", "worker_init_fn")])
+def test_other_code_that_always_kills_is_named(option, doing):
+    loader = make_loader(OwnRandomness(4), num_workers=1, **{option: lambda _: kill()})
+    with pytest.raises(FetchError, match=f"SIGKILL.*{doing}") as caught:
+        list(loader)
+    assert (caught.value.key, worker_processes()) == (None, [])
+
+
+def test_workers_killed_while_idle_are_replaced():
+    with make_loader(OwnRandomness(40), num_workers=2) as loader:
+        first = list(loader)
+        for worker in worker_processes():
+            worker.kill()
+        batches = first + [batch for _ in range(9) for batch in loader]
+    expected = make_loader(OwnRandomness(40))
+    assert (frozen(batches), loader.stats().restarts) == (frozen([b for _ in range(10) for b in expected]), 2)
+
+
+def test_a_script_without_a_main_guard_is_told_so(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(
+        "from tests.datasets import *\nlist(make_loader(Numbers(4), num_workers=1, multiprocessing_context='spawn'))"
+    )
+    result = subprocess.run([sys.executable, script], env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True)
+    assert b"FetchError: Worker 0 exited with code 1 while starting up" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("fault", "execution"),
+    [
+        (hang, *THREADS.values),
+        (hang, *FORK_THREADS.values),
+        (hang_holding_the_gil, *FORK.values),
+        (freeze, *FORK.values),
+    ],
+)
+def test_a_stuck_task_is_retried_after_the_timeout(fault, execution, journal):
+    batches, restarts = two_epochs(Faulty(fault, journal), timeout=0.5, **execution)
+    assert (batches, restarts > 0) == (quiet(Faulty, journal), True)
+
+
+@pytest.mark.parametrize("execution", [THREADS, FORK, FORK_THREADS])
+@pytest.mark.parametrize("kind", [Faulty, FaultyInBulk])
+def test_a_sample_that_always_hangs_is_named_with_the_stack(kind, execution, journal):
+    loader = make_loader(
+        kind(hang, journal, times=100), shuffle=False, timeout=0.3, persistent_workers=False, **execution
+    )
+    with loader, pytest.raises(FetchError, match=r"(?s)timed out after 0\.3 s.*in hang") as caught:
+        list(loader)
+    assert (caught.value.key, caught.value.step, loader.step) == (SampleKey(9), 2, 2)
+
+
+def test_starting_up_does_not_count_against_the_timeout():
+    with make_loader(OwnRandomness(4), num_workers=1, multiprocessing_context="spawn", timeout=0.3) as loader:
+        assert (len(list(loader)), loader.stats().restarts) == (1, 0)
+
+
+def wait_for_a_line(journal):
+    wait_until(journal.lines)
+
+
+@pytest.mark.parametrize("execution", [INLINE, THREADS, FORK, FORK_THREADS])
+def test_without_a_timeout_a_long_wait_is_logged_and_goes_on(execution, journal, tmp_path, monkeypatch):
+    log = Journal(tmp_path / "log")
+    monkeypatch.setattr(scheduler, "LONG_WAIT_S", 0.3)
+    monkeypatch.setattr(scheduler.logger, "warning", lambda text, *values: log.write(repr(text % values)))
+    dataset = Faulty(functools.partial(wait_for_a_line, log), journal)
+    assert two_epochs(dataset, **execution) == (quiet(Faulty, journal), 0)
+    assert re.search(r"dataset_index=9, draw=0.*at step 2.*in wait_for_a_line", log.path.read_text())
+
+
+def test_a_hang_in_a_step_that_was_sought_past_does_not_block_the_run(journal):
+    with make_loader(Faulty(hang, journal), shuffle=False, num_workers=1, prefetch_factor=4, timeout=0.3) as loader:
+        next(iter(loader))
+        wait_until(journal.lines)
+        loader.seek(4)
+        assert [batch["index"][0] for batch in loader] == [16, 20]
