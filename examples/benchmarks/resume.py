@@ -82,7 +82,7 @@ def main():
     print(f"\nresume: median of {rounds} new processes")
     for (name, length, epochs), (seconds, megabytes) in medians.items():
         print(
-            f"  {name:20} {length:6.0e} samples, at epoch {epochs:<7g} {seconds:7.3f} s   peak memory +{megabytes:.0f} MB"
+            f"  {name:20} {length:6.0e} samples, epoch {epochs:<7g} {seconds:7.3f} s   peak memory +{megabytes:.0f} MB"
         )
     for epochs in (0.001, 0.5):
         ratio = medians[PEER, 10**7, epochs][0] / medians[OURS, 10**7, 0.5][0]

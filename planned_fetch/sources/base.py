@@ -1,7 +1,7 @@
 """What our own datasets offer beyond `__getitem__`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ class Source(Dataset[Any], ABC):
     fork_safe: bool = True
     # The user's per-sample code, applied to each result of `_read_samples`.
     _finish: Callable[[Any], Any] | None = None
+    # The keys of a sample that `_finish` looks at and replaces. None if it needs the whole sample.
+    _keys_to_finish: tuple[str, ...] | None = ()
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -32,8 +34,11 @@ class Source(Dataset[Any], ABC):
         """Unfinished samples at valid indices. They share no memory with a cache or with each other."""
 
     @abstractmethod
-    def _read_batch(self, indices: Indices) -> Any:
-        """The same as `collate(self._read_samples(indices), keep_irregular=True)`, without the samples."""
+    def _read_batch(self, indices: Indices, apart: Sequence[str] = ()) -> dict[str, Any]:
+        """The same as `collate(self._read_samples(indices), keep_irregular=True)`, without the samples.
+
+        The keys in `apart` are left uncollated, as a list of the samples' values.
+        """
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):

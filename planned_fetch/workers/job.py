@@ -19,7 +19,6 @@ _FIRST_BACKOFF_S = 0.1
 _MAX_BACKOFF_S = 10.0
 _MAX_SUBSTITUTES = 16
 _LASTING_IO_ERRORS = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
-_UNREAD = object()
 
 
 def failure(task_id: int, place: int, error: BaseException) -> Failed:
@@ -44,7 +43,8 @@ class Job:
         self.replacements: list[Replacement] = []
         self._reader, self._recipe = reader, reader.recipe
         self._samples: list[Any] = [None] * len(task.indices)
-        self._whole_batch: Any = _UNREAD
+        # What a source has collated itself. The samples then hold only the keys that are left to finish.
+        self._collated: dict[str, Any] | None = None
         self._failures: list[Failed] = []
         self._prestacker = None
         if task.collate and reader.can_prestack:
@@ -81,8 +81,8 @@ class Job:
 
     def finish(self, desk: Desk) -> Any:
         """The batch, or the samples. Meaningless if `failed` is set afterwards."""
-        if self._whole_batch is not _UNREAD:
-            return self._whole_batch
+        if self._collated is not None and not self._samples:
+            return self._collated
         if self._failures or not self.task.collate:
             return self._samples
         desk.show(self.task.id, Stage.COLLATING)
@@ -91,7 +91,8 @@ class Job:
                 self._reader.seed(seeds_for_all(self._key_hashes, Purpose.COLLATE))
                 return self._recipe.collate_fn(self._samples)
             samples = self._prestacker.ready_to_collate(self._samples) if self._prestacker else self._samples
-            return self._reader.collate(samples, self.memory.allocate)
+            batch = self._reader.collate(samples, self.memory.allocate)
+            return batch if self._collated is None else self._collated | batch
         except Exception as error:
             self._failures.append(failure(self.task.id, Stage.COLLATING, error))
             return None
@@ -137,7 +138,7 @@ class Job:
         dataset, style, positions, indices = part
         seed = self._reader.seed
         desk.show(self.task.id, positions[0] if len(positions) == 1 else Stage.BULK_READ)
-        finish = None
+        finish, self._collated = None, None
         if style is Style.ONE_BY_ONE:
             seed(self._read_seeds[positions[0]])
             samples = [dataset[indices[0]]]
@@ -146,9 +147,13 @@ class Job:
             samples = dataset.__getitems__(list(indices))
             if self._takes_as_is(part, samples):
                 return
-        elif self._wants_plain_batch(part) and dataset._finish is None:
-            self._whole_batch = dataset._read_batch(self._source_indices(part))
-            return
+        elif self._wants_plain_batch(part) and (apart := dataset._keys_to_finish) is not None:
+            batch = self._collated = dataset._read_batch(self._source_indices(part), apart)
+            if not apart:
+                self._samples = []
+                return
+            samples = [dict(zip(apart, values, strict=True)) for values in zip(*map(batch.get, apart), strict=True)]
+            finish = dataset._finish
         else:
             samples, finish = dataset._read_samples(self._source_indices(part)), dataset._finish
         for position, sample in zip(positions, samples, strict=True):

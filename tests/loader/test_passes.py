@@ -150,7 +150,7 @@ def test_every_rank_has_the_same_number_of_batches():
 
 def test_a_dataset_that_has_changed_length_is_refused(loader):
     loader.dataset.length = 11
-    with pytest.raises(ValueError, match="had 10 samples.*now has 11"):
+    with pytest.raises(ValueError, match=r"had 10 samples.*now has 11"):
         next(iter(loader))
 
 

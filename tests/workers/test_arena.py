@@ -128,8 +128,9 @@ def test_19_mb_batches_pass_through_a_64_mb_dev_shm():
         import shutil, torch
         from tests.workers.test_arena import Filled
 
+        images = Filled(320, 3 * 224 * 224)
         for collate_fn in (None, torch.utils.data.default_collate):
-            with make_loader(Filled(320, 3 * 224 * 224), 32, shuffle=False, num_workers=2, collate_fn=collate_fn) as loader:
+            with make_loader(images, 32, shuffle=False, num_workers=2, collate_fn=collate_fn) as loader:
                 print(torch.equal(torch.cat(list(loader))[:, -1], torch.arange(320.0)))
         print(shutil.disk_usage("/dev/shm").total // 2**20)
         """,

@@ -88,7 +88,7 @@ def test_getitems_that_drops_a_sample_is_an_error():
 
 def test_a_batch_that_cannot_be_sent_is_explained():
     loader = make_loader(Numbers(4), num_workers=1, collate_fn=lambda samples: threading.Lock())
-    with pytest.raises(FetchError, match="sending the batch.*pickle"):
+    with pytest.raises(FetchError, match=r"sending the batch.*pickle"):
         list(loader)
 
 

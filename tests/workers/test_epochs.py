@@ -47,7 +47,10 @@ def test_loaders_that_share_a_dataset_each_read_it_at_their_own_epoch():
     dataset = KnowsEpoch(8)
     training, validation = make_loader(dataset), make_loader(dataset)
     validation.set_epoch(50)
-    assert [(batch.unique().item(), list(validation)[0].unique().item()) for batch in training] == [(0, 50), (0, 51)]
+    assert [(batch.unique().item(), torch.cat(list(validation)).unique().item()) for batch in training] == [
+        (0, 50),
+        (0, 51),
+    ]
 
 
 class DescribesWorker(Numbers):
@@ -140,7 +143,7 @@ def test_a_failing_hook_is_named(hook, message, execution):
 
 def test_what_cannot_be_pickled_for_spawn_is_explained():
     loader = make_loader(Numbers(8), num_workers=1, multiprocessing_context="spawn", transform=lambda sample: sample)
-    with pytest.raises(TypeError, match="can be pickled.*top level"):
+    with pytest.raises(TypeError, match=r"can be pickled.*top level"):
         list(loader)
 
 

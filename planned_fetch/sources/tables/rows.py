@@ -10,7 +10,7 @@ from planned_fetch.sources.tables.conditions import Condition
 from planned_fetch.sources.tables.names import selected_columns
 from planned_fetch.sources.tables.storage import Storage
 from planned_fetch.sources.tables.table import Table
-from planned_fetch.sources.tables.transforms import Transform, finisher
+from planned_fetch.sources.tables.transforms import Transform, finisher, keys_to_finish
 
 
 class Rows(Source):
@@ -28,6 +28,7 @@ class Rows(Source):
     ) -> None:
         self._columns = selected_columns(columns, storage.schema.names)
         self._finish = finisher(self._columns, column_transforms, adapter)
+        self._keys_to_finish = keys_to_finish(self._finish)
         self._table = Table(storage, self._columns, where, cache_bytes)
         self.fork_safe = storage.fork_safe
         self.identity = self._table.identity.including(kind="rows", length=len(self._table))
@@ -39,6 +40,6 @@ class Rows(Source):
         cells = self._table.gather([(self._columns, indices)])
         return samples_from({name: one_by_one(cells[name]) for name in self._columns})
 
-    def _read_batch(self, indices: Indices) -> dict[str, Any]:
+    def _read_batch(self, indices: Indices, apart: Sequence[str] = ()) -> dict[str, Any]:
         cells = self._table.gather([(self._columns, indices)])
-        return {name: as_batch(cells[name]) for name in self._columns}
+        return {name: (one_by_one if name in apart else as_batch)(cells[name]) for name in self._columns}

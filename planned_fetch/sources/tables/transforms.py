@@ -21,6 +21,12 @@ class _Finish:
         return sample if self.adapter is None else self.adapter(sample)
 
 
+def keys_to_finish(finish: Transform | None) -> tuple[str, ...] | None:
+    if not isinstance(finish, _Finish):
+        return ()
+    return tuple(finish.column_transforms) if finish.adapter is None else None
+
+
 def finisher(
     columns: Sequence[str], column_transforms: Mapping[str, Transform] | None, adapter: Transform | None
 ) -> Transform | None:

@@ -1,6 +1,6 @@
 """A dataset with a sample for each window of consecutive rows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -25,7 +25,7 @@ from planned_fetch.sources.tables.conditions import Condition
 from planned_fetch.sources.tables.padding import with_pads
 from planned_fetch.sources.tables.storage import Storage
 from planned_fetch.sources.tables.table import Request, Table
-from planned_fetch.sources.tables.transforms import Transform, finisher
+from planned_fetch.sources.tables.transforms import Transform, finisher, keys_to_finish
 from planned_fetch.sources.tables.window_index import index_windows
 from planned_fetch.sources.tables.window_settings import WindowSettings
 
@@ -60,6 +60,7 @@ class Windows(Source):
         if settings.group_key in storage.blob_columns:
             raise ValueError(f"group_key cannot be the BLOB column {settings.group_key!r}. Use another.")
         self._finish = finisher(columns, column_transforms, adapter)
+        self._keys_to_finish = keys_to_finish(self._finish)
         self._table = Table(storage, columns, where, cache_bytes)
         self._index = index_windows(self._table.scan([settings.group_key, settings.order_key]), settings)
         self._settings = settings
@@ -84,14 +85,14 @@ class Windows(Source):
             | {name: one_by_one(values[name]) for name in self._value_names}
         )
 
-    def _read_batch(self, indices: Indices) -> dict[str, Any]:
+    def _read_batch(self, indices: Indices, apart: Sequence[str] = ()) -> dict[str, Any]:
         groups, orders, values = self._read(indices)
         if self._integer_keys is None:
             keys = as_batch(self._group_keys(groups))
         else:
             keys = tensor_from(self._integer_keys[groups])
         batch = {self._settings.group_key: keys, self._settings.order_key: tensor_from(orders)}
-        return batch | {name: as_batch(values[name]) for name in self._value_names}
+        return batch | {name: (one_by_one if name in apart else as_batch)(values[name]) for name in self._value_names}
 
     def _group_keys(self, groups: Indices) -> list[Any]:
         keys = self._index.keys.take(groups) if self._integer_keys is None else self._integer_keys[groups]
