@@ -66,6 +66,23 @@ class Table:
             return pa.schema(map(self._storage.schema.field, columns)).empty_table()
         return pa.concat_tables(self._decode(part, columns) for part in self._parts)
 
+    def to_arrow(self, rows: Indices) -> pa.Table:
+        """The selected columns at valid `rows`, in the storage's own types. It is read past the cache."""
+        schema = pa.schema(map(self._storage.schema.field, self._columns))
+        if not len(rows):
+            return schema.empty_table()
+        places, pieces = [], []
+        for number, slots, offsets in self._by_block(rows):
+            places.append(slots)
+            pieces.append(self._decode(self._parts[number], self._columns).take(offsets))
+        taken = pa.concat_tables(pieces).take(np.concatenate(places).argsort())
+        columns = {name: taken.column(name) for name in self._columns}
+        payloads = {name: columns[name].to_pylist() for name in self._storage.blob_columns & columns.keys()}
+        if payloads:
+            self._replace_references(payloads)
+        columns |= {name: pa.array(cells, schema.field(name).type) for name, cells in payloads.items()}
+        return pa.table(columns, schema)
+
     def gather(self, requests: Iterable[Request]) -> dict[str, Cells]:
         """Each column's cells at its rows. No block is decoded twice, and no BLOB read twice."""
         whole = self._cache.whole
