@@ -9,6 +9,9 @@ from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.planner import Planner
 
 if TYPE_CHECKING:
+    from planned_fetch.integrations.data_loader import DataLoader
+    from planned_fetch.integrations.distributed import shared_seed, shared_snapshot
+    from planned_fetch.integrations.evaluation import gather_results
     from planned_fetch.loader.loader import PlannedSampleLoader
     from planned_fetch.sources.paimon import PaimonRows, PaimonWindows
     from planned_fetch.workers.errors import FetchError
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CheckpointMismatch",
+    "DataLoader",
     "FetchError",
     "PaimonRows",
     "PaimonWindows",
@@ -23,17 +27,24 @@ __all__ = [
     "Planner",
     "SampleKey",
     "StepPlan",
+    "gather_results",
     "rng",
+    "shared_seed",
+    "shared_snapshot",
     "snapshot_of",
 ]
 
 # Imported on first use, so that planning and reading checkpoints load neither torch nor pyarrow.
 _HEAVY = {
+    "DataLoader": "integrations.data_loader",
     "FetchError": "workers.errors",
     "PaimonRows": "sources.paimon",
     "PaimonWindows": "sources.paimon",
     "PlannedSampleLoader": "loader.loader",
+    "gather_results": "integrations.evaluation",
     "rng": "workers.seeding",
+    "shared_seed": "integrations.distributed",
+    "shared_snapshot": "integrations.distributed",
 }
 
 

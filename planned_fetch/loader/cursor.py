@@ -4,6 +4,7 @@ import logging
 import warnings
 
 from planned_fetch.checkpoint import CheckpointMismatch
+from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.planner import Planner
 
 logger = logging.getLogger("planned_fetch")
@@ -17,7 +18,10 @@ class Cursor:
 
     def __init__(self, planner: Planner | None) -> None:
         self.step = 0
+        # Those of `step` that are delivered. No checkpoint holds it, so a resume repeats the whole step.
+        self.micro_batches_done = 0
         self.has_moved = False
+        self.restarts_after_break = False
         self._planner = planner
         self._epoch = 0
         self._open_pass: int | None = None
@@ -42,6 +46,8 @@ class Cursor:
         """Returns the pass's number. An earlier pass that is still open ends here."""
         self._open_pass = None
         self._epoch = self.epoch
+        if self.restarts_after_break and not self._is_placed:
+            self._go_to_start_of(self._epoch)
         self._pass_count += 1
         self._open_pass = self._pass_count
         return self._pass_count
@@ -55,11 +61,28 @@ class Cursor:
     def mark_used(self) -> None:
         self._is_placed = False
 
-    def advance(self, delivered_epoch: int) -> None:
-        self.step += 1
-        self._epoch = delivered_epoch
-        self._is_placed = False
-        self.has_moved = True
+    def advance(self, delivered: StepPlan) -> None:
+        if delivered.is_last_micro_batch:
+            self.step, self.micro_batches_done = self.step + 1, 0
+        else:
+            self.micro_batches_done += 1
+        self._epoch, self._is_placed, self.has_moved = delivered.epoch, False, True
+
+    def replan(self, planner: Planner) -> None:
+        """Follow a planner with other steps, which is possible only from the start of an epoch."""
+        assert self._planner is not None
+        if planner.global_batch_size == self._planner.global_batch_size:
+            self._planner = planner
+            return
+        if self._is_placed and self.step:
+            raise RuntimeError("The loader was sharded after its position was restored. Shard it first.")
+        epoch, self._planner = self.epoch, planner
+        self._go_to_start_of(epoch)
+
+    def _go_to_start_of(self, epoch: int) -> None:
+        if self._planner is not None:
+            self.step, self.micro_batches_done = self._planner.steps(epoch).start, 0
+        self._epoch, self._is_placed, self._resumed_epoch = epoch, False, None
 
     def set_epoch(self, epoch: int) -> None:
         if self._is_placed and epoch == self._epoch:
@@ -72,8 +95,7 @@ class Cursor:
             )
         if self._planner is not None:
             self._announce_jump(epoch, self._planner.steps(self._epoch))
-            self.step = self._planner.steps(epoch).start
-        self._epoch, self._is_placed, self._resumed_epoch = epoch, False, None
+        self._go_to_start_of(epoch)
 
     def _announce_jump(self, epoch: int, current: range) -> None:
         if not current.start < self.step < current.stop:
@@ -93,9 +115,9 @@ class Cursor:
     def seek(self, step: int) -> None:
         if self._planner is not None:
             self._epoch, self._is_placed = self._planner.plan(step).epoch, True
-        self.step, self.has_moved, self._resumed_epoch = step, True, None
+        self.step, self.micro_batches_done, self.has_moved, self._resumed_epoch = step, 0, True, None
 
-    def restore(self, step: int, epoch: int) -> None:
+    def require_valid(self, step: int, epoch: int) -> None:
         if self._planner is not None:
             steps = self._planner.steps(epoch)
             if not steps.start <= step <= steps.stop:
@@ -103,5 +125,8 @@ class Cursor:
                     f"The checkpoint is damaged: its step {step} is not in its epoch {epoch}, which runs from "
                     f"step {steps.start} to {steps.stop}. To go to another step, load it unchanged and call seek()."
                 )
-        self.step, self._epoch, self._resumed_epoch = step, epoch, epoch
+
+    def restore(self, step: int, epoch: int) -> None:
+        self.require_valid(step, epoch)
+        self.step, self.micro_batches_done, self._epoch, self._resumed_epoch = step, 0, epoch, epoch
         self._is_placed, self.has_moved = True, False

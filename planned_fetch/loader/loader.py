@@ -1,5 +1,6 @@
 """The public loader: options in, batches and checkpoints out."""
 
+import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.context import BaseContext
@@ -13,13 +14,15 @@ from planned_fetch.identity.datasets import describe, length_of
 from planned_fetch.loader import options
 from planned_fetch.loader.depth import Depth
 from planned_fetch.loader.devices import Placement
+from planned_fetch.loader.ranks import Ranks
 from planned_fetch.loader.requests import Wanted
 from planned_fetch.loader.run import Pass, Run
+from planned_fetch.loader.sampler import SamplerStandIn
 from planned_fetch.loader.stats import Ledger, LoaderStats
 from planned_fetch.loader.window import Window
 from planned_fetch.planning.keys import SampleKey
 from planned_fetch.planning.plan import StepPlan
-from planned_fetch.planning.planner import Planner, describe_settings, require_made_for
+from planned_fetch.planning.planner import Planner, require_made_for
 from planned_fetch.workers.pool import Pool
 from planned_fetch.workers.processes import choose_context
 from planned_fetch.workers.tasks import Recipe, ResetFn
@@ -44,6 +47,10 @@ class PlannedSampleLoader:
         transform: Callable[[Any], Any] | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        process_group: Any = None,
+        replication: int = 1,
+        micro_batches: int = 1,
+        agreement_timeout: float | None = None,
         seed: int | None = None,
         identity: Any = None,
         prefetch_factor: int | None = None,
@@ -60,11 +67,11 @@ class PlannedSampleLoader:
         device: torch.device | str | None = None,
     ) -> None:
         length = length_of(dataset)
-        self._identity = describe(dataset, identity)
+        described = describe(dataset, identity)
         if planner is not None:
             if not isinstance(planner, Planner):
                 raise TypeError(f"planner must be a Planner or None, not {type(planner).__name__}.")
-            require_made_for(planner, self._identity if identity is None else describe(dataset))
+            require_made_for(planner, described if identity is None else describe(dataset))
         recipe = Recipe(
             dataset=dataset,
             seed=_seed_of(planner, seed),
@@ -91,7 +98,19 @@ class PlannedSampleLoader:
         )
         placement = Placement.choose(device, flag(pin_memory, "pin_memory"))
         window = Window(pool, depth, placement, Ledger(number_in(max_replaced_rate, "max_replaced_rate", 0, 1)))
-        self._run = Run(planner, window, length, *_ranks(rank, world_size))
+        self._run = Run(
+            planner=planner,
+            window=window,
+            identity=described,
+            length=length,
+            ranks=Ranks.checked(rank, world_size, process_group, replication),
+            micro_batches=integer_in(micro_batches, "micro_batches", 1),
+            agreement_timeout_s=None
+            if agreement_timeout is None
+            else number_in(agreement_timeout, "agreement_timeout", 0),
+        )
+        self.batch_sampler = SamplerStandIn(self._run.cursor)
+        self.sampler: Any = self.batch_sampler
         options.warn_of_private_state(recipe)
 
     @property
@@ -119,7 +138,7 @@ class PlannedSampleLoader:
 
     def __len__(self) -> int:
         """The batches in a whole epoch, wherever the cursor is."""
-        return self._run.required_planner().steps_per_epoch
+        return self._run.required_planner().steps_per_epoch * self._run.micro_batches
 
     def __bool__(self) -> bool:
         return True
@@ -128,6 +147,11 @@ class PlannedSampleLoader:
         """One pass, to the end of an epoch. Its position is bound at the first `next()`."""
         self._run.required_planner()
         return Pass(self._run)
+
+    def endless(self) -> Iterator[Any]:
+        """One pass after another, for trainers that count steps."""
+        self._run.required_planner()
+        return itertools.chain.from_iterable(map(Pass, itertools.repeat(self._run)))
 
     def fetch_samples(self, keys: Iterable[SampleKey], *, advance: bool = True) -> dict[SampleKey, Any]:
         """The samples of these keys, transformed but not collated, in the keys' order.
@@ -156,12 +180,12 @@ class PlannedSampleLoader:
                 "there. Fetch exactly planner.plan(loader.step).keys, or call loader.seek(step) before saving.",
                 stacklevel=2,
             )
-        return self._checkpoint().to_state()
+        return self._run.checkpoint().to_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a checkpoint. One that stands for other samples is refused, and nothing changes."""
         saved = Checkpoint.from_state(state)
-        saved.require_same_run(self._checkpoint())
+        saved.require_same_run(self._run.checkpoint())
         self._run.cursor.restore(saved.step, saved.epoch)
         self._run.last_plan, self._run.has_fetched = None, False
         self._run.follow_cursor()
@@ -179,14 +203,11 @@ class PlannedSampleLoader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _checkpoint(self) -> Checkpoint:
-        return Checkpoint(
-            step=self.step,
-            epoch=self.epoch,
-            seed=self._run.window.pool.recipe.seed,
-            dataset=self._identity,
-            plan=describe_settings(self.planner),
-        )
+    def _shard(self, ranks: Ranks) -> None:
+        """For integrations: the trainer's ranks, which apply unless the user has given some."""
+        own = self._run.ranks
+        if not own.are_given:
+            self._run.ranks = Ranks.checked(ranks.rank, ranks.world_size, ranks.group, own.replication)
 
 
 def _seed_of(planner: Planner | None, seed: int | None) -> int:
@@ -195,10 +216,3 @@ def _seed_of(planner: Planner | None, seed: int | None) -> int:
     if seed is not None and seed_from(seed) != planner.seed:
         raise ValueError(f"seed is {seed}, but the planner's is {planner.seed}. Give the seed to the planner only.")
     return planner.seed
-
-
-def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    size = 1 if world_size is None else integer_in(world_size, "world_size", 1)
-    if rank is None and size > 1:
-        raise ValueError(f"world_size={size} needs a rank.")
-    return integer_in(rank or 0, "rank", 0, size - 1), size

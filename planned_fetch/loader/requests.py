@@ -60,11 +60,10 @@ class Wanted:
             and self.draws.tobytes() == plan.keys.draws().tobytes()
         )
 
-    def divided(self, part_count: int, step: int | None, unplanned_epoch: int | None) -> list[Request]:
-        """Under a planner a key's draw is its epoch, so that it means the same sample whenever it is fetched."""
-        epochs = self.draws if unplanned_epoch is None else np.full_like(self.draws, unplanned_epoch)
+    def divided(self, part_count: int, step: int | None, epochs: Indices, salt: int) -> list[Request]:
+        """Up to `part_count` requests for the keys of each epoch."""
         return [
-            Request(part, step, epoch, unplanned_epoch or 0, self.indices[part], self.draws[part])
+            Request(part, step, epoch, salt, self.indices[part], self.draws[part])
             for epoch in np.unique(epochs).tolist()
             for part in np.array_split(np.flatnonzero(epochs == epoch), part_count)
             if len(part)

@@ -3,26 +3,62 @@
 from collections.abc import Iterator
 from typing import Any
 
+import attrs
+import numpy as np
+
 from planned_fetch.arguments import MAX_INT64
+from planned_fetch.checkpoint import Checkpoint
+from planned_fetch.identity.description import Description
+from planned_fetch.loader.agreement import agree
 from planned_fetch.loader.cursor import Cursor
+from planned_fetch.loader.meeting import can_meet
+from planned_fetch.loader.ranks import Ranks, Share
 from planned_fetch.loader.requests import Wanted
 from planned_fetch.loader.window import Feed, Window
 from planned_fetch.planning.plan import StepPlan
-from planned_fetch.planning.planner import Planner
+from planned_fetch.planning.planner import Planner, describe_settings, epochs_of, replanned
 from planned_fetch.sources.routing import Style, leaves, style_of
 
 
+@attrs.define(kw_only=True, eq=False)
 class Run:
-    """Keeps the cursor and the window in step. The cursor moves only once a step is in hand."""
+    """Keeps the cursor and the window in step. The cursor moves only once a batch is in hand."""
 
-    def __init__(self, planner: Planner | None, window: Window, length: int, rank: int, world_size: int) -> None:
-        self.planner, self.window, self.length = planner, window, length
-        self.cursor = Cursor(planner)
-        self.last_plan: StepPlan | None = None
-        self.has_fetched = False
-        self._rank, self._world_size = rank, world_size
-        self._last_fetched_step: int | None = None
-        self._workers_epoch: int | None = None
+    planner: Planner | None
+    window: Window
+    identity: Description
+    length: int
+    ranks: Ranks
+    micro_batches: int
+    agreement_timeout_s: float | None
+    cursor: Cursor = attrs.Factory(lambda self: Cursor(self.planner), takes_self=True)
+    last_plan: StepPlan | None = None
+    has_fetched: bool = False
+    # Drawn by this process, and so to be replaced by the first rank's.
+    seed_is_free: bool = False
+    _agreed_share: Share | None = None
+    _last_fetched_step: int | None = None
+    _workers_epoch: int | None = None
+
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(
+            step=self.cursor.step,
+            epoch=self.cursor.epoch,
+            seed=self.window.pool.recipe.seed,
+            dataset=self.identity,
+            plan=describe_settings(self.planner),
+        )
+
+    def replan(self, planner: Planner) -> None:
+        if planner == self.planner:
+            return
+        self.cursor.replan(planner)
+        self.window.close()
+        pool = self.window.pool
+        self.planner, self.window.pool = (
+            planner,
+            attrs.evolve(pool, recipe=attrs.evolve(pool.recipe, seed=planner.seed)),
+        )
 
     def required_planner(self) -> Planner:
         if self.planner is None:
@@ -32,26 +68,28 @@ class Run:
     def follow_cursor(self) -> None:
         self.window.drop_unless_at(self.cursor.step)
 
-    def begin_pass(self) -> tuple[int, Feed]:
+    def begin_pass(self) -> int:
         if (length := len(self.window.pool.recipe.dataset)) != self.length:
             raise ValueError(
                 f"The dataset had {self.length} samples when the loader was made, and now has {length}. "
                 "Make a new planner and loader for it."
             )
+        self._agree_once(self.ranks.resolve())
         self._renew_workers()
-        return self.cursor.begin_pass(), Feed(self.required_planner(), self._rank, self._world_size, True)
+        return self.cursor.begin_pass()
 
     def end_pass(self, number: int) -> None:
         if self.cursor.is_open(number):
             self.cursor.end_pass()
             self._renew_workers()
 
-    def read_ahead_stop(self, epoch: int) -> int:
-        return MAX_INT64 if self.window.pool.reads_across_epochs else self.required_planner().steps(epoch).stop
-
-    def next_batch(self, feed: Feed, stop: int) -> Any:
-        self.last_plan, batch = self.window.take(feed, self.cursor.step, stop)
-        self.cursor.advance(self.last_plan.epoch)
+    def next_batch(self) -> Any:
+        share, cursor = self._agreed_share, self.cursor
+        assert share is not None
+        feed = Feed(self.required_planner(), share.rank, share.world_size, self.micro_batches, True)
+        number = cursor.step * self.micro_batches + cursor.micro_batches_done
+        self.last_plan, batch = self.window.take(feed, number, self._read_ahead_stop(cursor.epoch))
+        cursor.advance(self.last_plan)
         return batch
 
     def fetch(self, wanted: Wanted, advance: bool) -> list[Any]:
@@ -61,41 +99,68 @@ class Run:
         if not cursor.is_in_pass and self._workers_epoch != cursor.epoch:
             self._renew_workers()
             self._workers_epoch = cursor.epoch
-        feed, plan = self._recognise(wanted)
+        share = self.ranks.resolve()
+        feed, plan = self._recognise(wanted, share)
+        delivers = advance and plan is not None and plan.step == cursor.step and not cursor.is_in_pass
+        if delivers and feed and feed.world_size > 1:
+            self._agree_once(share)
         if feed and plan and plan.step - 1 == self._last_fetched_step and not cursor.is_in_pass:
-            _, samples = self.window.take(feed, plan.step, self.read_ahead_stop(plan.epoch))
+            _, samples = self.window.take(feed, plan.step, self._read_ahead_stop(plan.epoch))
         else:
-            samples = self._fetch_only(wanted, plan.step if plan else wanted.step)
+            samples = self._fetch_only(wanted, plan.step if plan else wanted.step, share)
         self.has_fetched = True
         if plan is not None:
             self._last_fetched_step = plan.step
-            if advance and plan.step == cursor.step and not cursor.is_in_pass:
-                cursor.advance(plan.epoch)
+            if delivers:
+                cursor.advance(plan)
                 self.last_plan = plan
         elif self.planner is None:
             cursor.mark_used()
         return list(samples)
 
-    def _recognise(self, wanted: Wanted) -> tuple[Feed, StepPlan] | tuple[None, None]:
+    def _agree_once(self, share: Share) -> None:
+        if share == self._agreed_share:
+            return
+        if can_meet(share.peers):
+            options = {"micro_batches": self.micro_batches, "replication": self.ranks.replication}
+            start, wait_s = self.checkpoint(), self.agreement_timeout_s
+            seed = agree(share, start, options, seed_is_free=self.seed_is_free, wait_s=wait_s)
+            self.replan(replanned(self.required_planner(), seed=seed))
+        elif self.seed_is_free and share.world_size > 1:
+            raise ValueError(
+                "This loader is sharded, but it cannot reach the other ranks to share the seed that it drew. "
+                "Pass the same seed= on every rank, or process_group= in place of rank and world_size."
+            )
+        self._agreed_share = share
+
+    def _read_ahead_stop(self, epoch: int) -> int:
+        return MAX_INT64 if self.window.pool.reads_across_epochs else self.required_planner().steps(epoch).stop
+
+    def _recognise(self, wanted: Wanted, share: Share) -> tuple[Feed, StepPlan] | tuple[None, None]:
         """The step whose keys these are, whole or as this rank's share, if it is one that could be expected."""
         if self.planner is None:
             return None, None
         following = None if self._last_fetched_step is None else self._last_fetched_step + 1
-        for step in dict.fromkeys((self.cursor.step, following, wanted.step)):
-            for share in dict.fromkeys([(self._rank, self._world_size), (0, 1)]) if step is not None else ():
-                feed = Feed(self.planner, *share, False)
-                if wanted.are_exactly(plan := feed.plan(step)):  # type: ignore[arg-type]
+        steps = [step for step in (self.cursor.step, following, wanted.step) if step is not None]
+        for step in dict.fromkeys(steps):
+            for rank, world_size in dict.fromkeys([(share.rank, share.world_size), (0, 1)]):
+                feed = Feed(self.planner, rank, world_size, 1, False)
+                if wanted.are_exactly(plan := feed.plan(step)):
                     return feed, plan
         return None, None
 
-    def _fetch_only(self, wanted: Wanted, step: int | None) -> list[Any]:
+    def _fetch_only(self, wanted: Wanted, step: int | None, share: Share) -> list[Any]:
         pool = self.window.pool
         # A call to __getitems__ is seeded from all its keys, so dividing it would tie it to the worker count.
         is_divisible = all(style_of(leaf) is not Style.GETITEMS for leaf in leaves(pool.recipe.dataset))
-        unplanned_epoch = self.cursor.epoch if self.planner is None else None
-        requests = wanted.divided(pool.worker_count if is_divisible else 1, step, unplanned_epoch)
+        if self.planner is None:
+            epochs, salt = np.full_like(wanted.draws, self.cursor.epoch), self.cursor.epoch
+        else:
+            # Each key's own epoch, so that it means the same sample whenever it is fetched.
+            epochs, salt = epochs_of(self.planner, wanted.draws), 0
+        requests = wanted.divided(pool.worker_count if is_divisible else 1, step, epochs, salt)
         samples: list[Any] = [None] * len(wanted.keys)
-        for request, values in zip(requests, self.window.fetch(self._rank, requests), strict=True):
+        for request, values in zip(requests, self.window.fetch(share.rank, requests), strict=True):
             for position, sample in zip(request.positions.tolist(), values, strict=True):
                 samples[position] = sample
         return samples
@@ -118,8 +183,8 @@ class Pass(Iterator[Any]):
         if self._is_over:
             raise StopIteration
         if self._number is None:
-            self._number, self._feed = run.begin_pass()
-            self._epoch, self._stop = cursor.epoch, run.read_ahead_stop(cursor.epoch)
+            self._number = run.begin_pass()
+            self._epoch = cursor.epoch
         elif not cursor.is_open(self._number):
             raise RuntimeError(
                 "Another pass over this loader has begun, and took batches from this one. A loader has one "
@@ -127,7 +192,7 @@ class Pass(Iterator[Any]):
             )
         if cursor.epoch == self._epoch:
             if not cursor.is_at_epoch_end:
-                return run.next_batch(self._feed, self._stop)
+                return run.next_batch()
             cursor.mark_used()
         self._is_over = True
         run.end_pass(self._number)

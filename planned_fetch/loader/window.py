@@ -26,15 +26,22 @@ _T = TypeVar("_T")
 
 @attrs.frozen
 class Feed:
-    """Which part of each step is wanted, and in which form."""
+    """Which parts of each step are wanted, and in which form. Its batches are numbered from step 0."""
 
     planner: Planner
     rank: int
     world_size: int
+    micro_batches: int
     collate: bool
 
-    def plan(self, step: int) -> StepPlan:
-        return self.planner.plan(step).for_rank(self.rank, self.world_size)
+    @property
+    def batch_size(self) -> int:
+        return -(-self.planner.global_batch_size // (self.world_size * self.micro_batches))
+
+    def plan(self, number: int) -> StepPlan:
+        step, micro_batch = divmod(number, self.micro_batches)
+        share = self.planner.plan(step).for_rank(self.rank, self.world_size)
+        return share if self.micro_batches == 1 else share.for_micro_batch(micro_batch, self.micro_batches)
 
 
 @attrs.define(eq=False)
@@ -56,21 +63,22 @@ class Window:
         self._owner_pid = 0
         self._feed: Feed | None = None
         self._entries: deque[_Entry] = deque()
-        self._next_step = 0
+        self._next_number = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Window, (self.pool, self._depth, self._placement, self._ledger)
 
-    def take(self, feed: Feed, step: int, stop: int) -> tuple[StepPlan, Any]:
-        """A step's plan and value. The steps after it, short of `stop`, are then in flight."""
-        return self._guarded(feed.rank, self._take, feed, step, step + 1 if self.pool.is_inline else stop)
+    def take(self, feed: Feed, number: int, stop_step: int) -> tuple[StepPlan, Any]:
+        """A batch's plan and value. The batches after it, short of `stop_step`, are then in flight."""
+        stop = number + 1 if self.pool.is_inline else stop_step * feed.micro_batches
+        return self._guarded(feed.rank, self._take, feed, number, stop)
 
     def fetch(self, rank: int, requests: Sequence[Request]) -> list[Any]:
         """The samples of each request. The steps in flight stay so."""
         return self._guarded(rank, self._fetch, requests)
 
     def drop_unless_at(self, step: int) -> None:
-        if self._next_step - len(self._entries) != step:
+        if self._feed and self._next_number - len(self._entries) != step * self._feed.micro_batches:
             self._drop()
 
     def close(self) -> None:
@@ -116,12 +124,12 @@ class Window:
         if self._scheduler is not None and self._owner_pid == os.getpid():
             self._scheduler.cancel_all()
 
-    def _take(self, scheduler: Scheduler, feed: Feed, step: int, stop: int) -> tuple[StepPlan, Any]:
-        if self._next_step - len(self._entries) != step or (feed is not self._feed and feed != self._feed):
+    def _take(self, scheduler: Scheduler, feed: Feed, number: int, stop: int) -> tuple[StepPlan, Any]:
+        if self._next_number - len(self._entries) != number or (feed is not self._feed and feed != self._feed):
             self._drop()
-            self._feed, self._next_step = feed, step
+            self._feed, self._next_number = feed, number
         scheduler.collect()
-        batch_size = -(-feed.planner.global_batch_size // feed.world_size)
+        batch_size = feed.batch_size
         if not self._entries:
             self._fill(scheduler, feed, stop, batch_size)
         head = self._entries[0]
@@ -140,12 +148,12 @@ class Window:
 
     def _fill(self, scheduler: Scheduler, feed: Feed, stop: int, batch_size: int) -> None:
         room = self._depth.allowed(batch_size, scheduler.recent_peak_bytes) - len(self._entries)
-        for step in range(self._next_step, min(stop, self._next_step + room)):
-            plan = feed.plan(step)
+        for number in range(self._next_number, min(stop, self._next_number + room)):
+            plan = feed.plan(number)
             indices, draws = plan.keys.indices(), plan.keys.draws()
-            task = Task(scheduler.next_task_id, step, plan.epoch, 0, feed.collate, indices, draws)
+            task = Task(scheduler.next_task_id, plan.step, plan.epoch, 0, feed.collate, indices, draws)
             self._entries.append(_Entry(scheduler.submit(task), plan))
-            self._next_step = step + 1
+            self._next_number = number + 1
 
     def _fetch(self, scheduler: Scheduler, requests: Sequence[Request]) -> list[Any]:
         tickets = [scheduler.submit(request.as_task(scheduler.next_task_id)) for request in requests]

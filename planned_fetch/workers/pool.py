@@ -1,5 +1,6 @@
 """Where a loader's tasks run: the settings, checked, and the scheduler that they make."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -40,7 +41,7 @@ class Pool:
     def is_inline(self) -> bool:
         return self.process_count == 0 and self.recipe.threads == 1
 
-    @property
+    @functools.cached_property
     def reads_across_epochs(self) -> bool:
         # In the trainer's process the dataset is the user's own object, whose epoch must not change early.
         return self.is_persistent and (self.process_count > 0 or not has_epoch_hooks(self.recipe))

@@ -1,0 +1,52 @@
+"""Values that all ranks must share. Every rank of the group calls these, in the same order."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from planned_fetch.arguments import number_in
+from planned_fetch.loader.meeting import can_meet, meet
+from planned_fetch.loader.ranks import as_process_group, peers_in
+
+_Value = TypeVar("_Value")
+
+
+def draw_seed(generator: torch.Generator | None) -> int:
+    """As torch's `RandomSampler` draws its own."""
+    device = "cpu" if generator is None else generator.device
+    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator).item())
+
+
+def shared_seed(
+    generator: torch.Generator | None = None, *, process_group: Any = None, agreement_timeout: float | None = None
+) -> int:
+    """A seed for a `Planner`, drawn from `generator` or torch's global one. Every rank gets the first rank's."""
+    # Every rank draws, so that generators that were in step stay so.
+    seed = draw_seed(generator)
+    return _first_ranks("share a seed", lambda: seed, process_group, agreement_timeout)
+
+
+def shared_snapshot(table: Any, *, process_group: Any = None, agreement_timeout: float | None = None) -> dict[str, int]:
+    """Keywords that open one snapshot on every rank, even while a writer is committing.
+
+    Use it as in `PaimonRows(table, **(snapshot_of(saved) or shared_snapshot(table)))`.
+    """
+    from planned_fetch.sources.paimon import library, pinning
+
+    def current() -> dict[str, int]:
+        snapshot, schema = pinning.resolve(library.plain_table(table), None, None, None)
+        return {"snapshot_id": snapshot.id, "schema_id": schema.id}
+
+    return _first_ranks("share a snapshot", current, process_group, agreement_timeout)
+
+
+def _first_ranks(purpose: str, find: Callable[[], _Value], process_group: Any, wait_s: float | None) -> _Value:
+    wait_s = None if wait_s is None else number_in(wait_s, "agreement_timeout", 0)
+    peers = peers_in(as_process_group(process_group))
+    if peers is None:
+        return find()
+    if not can_meet(peers):
+        raise RuntimeError(f"The ranks cannot {purpose} yet. Call torch.distributed.init_process_group() first.")
+    shared: _Value = meet(peers, purpose, None, lambda _: find(), wait_s)
+    return shared

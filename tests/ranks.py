@@ -1,0 +1,48 @@
+"""Running a function on several real ranks, with gloo on the loopback interface."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import tempfile
+import traceback
+from pathlib import Path
+
+import torch.distributed as dist
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "MASTER_ADDR": "127.0.0.1"}
+
+# One import of torch serves every rank of every test.
+_CONTEXT = multiprocessing.get_context("forkserver")
+
+
+def on_ranks(world_size, function, *arguments):
+    """Each rank's `function(rank, *arguments)`, or the exception that it raised."""
+    _CONTEXT.set_forkserver_preload(["torch", "planned_fetch.integrations.data_loader", "tests.datasets"])
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [
+            _CONTEXT.Process(target=_run, args=(rank, world_size, Path(folder), function, arguments))
+            for rank in range(world_size)
+        ]
+        try:
+            for process in ranks:
+                process.start()
+            for process in ranks:
+                process.join(120)
+        finally:
+            for process in ranks:
+                process.kill()
+        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(world_size)]
+
+
+def _run(rank, world_size, folder, function, arguments):
+    os.environ.update(LOOPBACK)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=world_size)
+    try:
+        result = function(rank, *arguments)
+    except Exception as error:
+        traceback.print_exc()
+        result = error
+    (folder / str(rank)).write_bytes(pickle.dumps(result))
+    dist.barrier()
+    dist.destroy_process_group()
