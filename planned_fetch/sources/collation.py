@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import operator
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,7 +37,8 @@ class WholeDict(dict[Any, Any]):
 
 
 _KEPT_WHOLE = (
-    type(None), WholeList, WholeDict, decimal.Decimal, datetime.date, datetime.time, datetime.timedelta,
+    type(None), WholeList, WholeDict, decimal.Decimal, uuid.UUID,
+    datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64,
 )  # fmt: skip
 
 

@@ -6,7 +6,7 @@ numbers with no null in them, are tensors; everything else is a Python value.
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +17,7 @@ import torch
 
 from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.collation import WholeDict, WholeList, allocate_private, collate
+from planned_fetch.sources.tables.python_values import python_values
 
 Array: TypeAlias = npt.NDArray[Any]
 # Decoded cells: a NumPy array where all are tensors of one shape, else an Arrow array.
@@ -24,11 +25,16 @@ Column: TypeAlias = "Array | pa.Array"
 # Cells taken from a column: stacked in one tensor, or else a flat list of them.
 Cells: TypeAlias = torch.Tensor | list[Any]
 
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+_WITH_LONG_OFFSETS = {pa.string().id: pa.large_string(), pa.binary().id: pa.large_binary()}
+
 
 def number_dtype(kind: pa.DataType) -> np.dtype[Any] | None:
     """The dtype of a number, or of the numbers in nested lists. None for other types."""
-    while is_list(kind):
-        kind = kind.value_type
+    if isinstance(kind, pa.BaseExtensionType):
+        return number_dtype(kind.storage_type)
+    if is_list(kind):
+        return number_dtype(kind.value_type)
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         dtype: np.dtype[Any] = np.dtype(kind.to_pandas_dtype())
         return dtype
@@ -36,12 +42,33 @@ def number_dtype(kind: pa.DataType) -> np.dtype[Any] | None:
 
 
 def is_list(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+    return isinstance(kind, _LISTS) and not pa.types.is_map(kind)
+
+
+def with_leaves(kind: pa.DataType, replace: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """The same nesting of lists, maps and structs, around other types."""
+
+    def inside(field: pa.Field) -> pa.Field:
+        return field.with_type(with_leaves(field.type, replace))
+
+    if pa.types.is_map(kind):
+        replaced = pa.map_(inside(kind.key_field), inside(kind.item_field), kind.keys_sorted)
+    elif pa.types.is_struct(kind):
+        replaced = pa.struct(map(inside, kind))
+    elif pa.types.is_large_list(kind):
+        replaced = pa.large_list(inside(kind.value_field))
+    elif pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        replaced = pa.list_(inside(kind.value_field), getattr(kind, "list_size", -1))
+    else:
+        replaced = replace(kind)
+    return kind if replaced == kind else replaced
 
 
 def column_from(chunks: pa.ChunkedArray) -> Column:
     """A column that holds no memory beyond its `nbytes`."""
-    array = pa.concat_arrays(chunks.chunks or [pa.array([], chunks.type)])
+    if chunks.nbytes >= 2**31:
+        chunks = chunks.cast(with_leaves(chunks.type, lambda leaf: _WITH_LONG_OFFSETS.get(leaf.id, leaf)))
+    array = pa.concat_arrays(chunks.chunks or [pa.nulls(0, chunks.type)])
     stacked = _stacked(array) if number_dtype(array.type) is not None else None
     return array if stacked is None else stacked
 
@@ -111,23 +138,32 @@ def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
 
 def _stacked(array: pa.Array) -> Array | None:
     """Numeric cells as one array. None if they hold a null or differ in shape."""
-    shape = [len(array)]
-    while not array.null_count and is_list(array.type):
-        lengths = pc.list_value_length(array).to_numpy()
-        if len(lengths) and lengths.min() != lengths.max():
-            return None
-        shape.append(int(lengths[0]) if len(lengths) else getattr(array.type, "list_size", 0))
-        array = array.flatten()
     if array.null_count:
         return None
-    stacked: Array = array.to_numpy(zero_copy_only=False).reshape(shape)
-    return stacked
+    if isinstance(array.type, pa.BaseExtensionType):
+        stored = _stacked(array.storage)
+        is_tensor = isinstance(array.type, pa.FixedShapeTensorType)
+        return _shaped(stored, array.type) if is_tensor and stored is not None else stored
+    if not is_list(array.type):
+        numbers: Array = array.to_numpy(zero_copy_only=False)
+        return numbers
+    lengths = pc.list_value_length(array).to_numpy()
+    if len(lengths) and lengths.min() != lengths.max():
+        return None
+    length = int(lengths[0]) if len(lengths) else getattr(array.type, "list_size", 0)
+    items = _stacked(array.flatten())
+    return None if items is None else items.reshape(len(array), length, *items.shape[1:])
+
+
+def _shaped(flat: Array, kind: pa.FixedShapeTensorType) -> Array:
+    axes = kind.permutation or range(len(kind.shape))
+    return np.ascontiguousarray(flat.reshape(len(flat), *kind.shape).transpose(0, *(axis + 1 for axis in axes)))
 
 
 def _cells(array: pa.Array) -> list[Any]:
     if number_dtype(array.type) is None:
-        values: list[Any] = array.to_pylist()
-        return [_whole(value) for value in values] if pa.types.is_nested(array.type) else values
+        values = python_values(array)
+        return values if pa.types.is_string(array.type) else list(map(_whole, values))
     if not array.null_count:
         return _numeric_cells(array)
     present = iter(_numeric_cells(array.drop_null()))
@@ -139,8 +175,8 @@ def _numeric_cells(array: pa.Array) -> list[Any]:
     stacked = _stacked(array)
     if stacked is not None:
         return one_by_one(tensor_from(stacked))
-    items = array.flatten()
-    if is_list(items.type) or items.null_count:
+    items = array.flatten() if is_list(array.type) else None
+    if items is None or items.null_count or not pa.types.is_primitive(items.type):
         return [_nested_cell(array.slice(row, 1)) for row in range(len(array))]
     numbers = items.to_numpy(zero_copy_only=False)
     ends = itertools.accumulate(pc.list_value_length(array).to_numpy().tolist(), initial=0)

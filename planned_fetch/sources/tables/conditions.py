@@ -63,9 +63,9 @@ class _Test(Condition):
         values = rows.column(self.column)
         if self.operator == "null":
             return values.is_null()
+        values = values.cast(self.literals.type)
         if self.operator == "like":
             return pc.match_like(values, self.literals[0].as_py())
-        values = values.cast(self.literals.type)
         if self.operator != "in":
             return pc.call_function(COMPARISONS[self.operator], [values, self.literals[0]])
         if pa.types.is_floating(values.type):
@@ -126,9 +126,9 @@ def compare(field: pa.Field, operator: str, values: Sequence[Any] = ()) -> Condi
     """A test of one column. `operator` is one of `COMPARISONS`, "in", "like" or "null"."""
     if operator == "null":
         return _Test(field.name, operator, pa.nulls(0))
-    if operator == "like" and not pa.types.is_string(field.type):
-        raise ValueError(f"where= matches a pattern against {field.name!r}, which is {field.type}, not text.")
     kind = _compared_as(field.type)
+    if operator == "like" and kind not in (pa.string(), pa.large_string()):
+        raise ValueError(f"where= matches a pattern against {field.name!r}, which is {field.type}, not text.")
     return _Test(field.name, operator, pa.array([_literal(value, field, kind) for value in values], kind))
 
 
@@ -138,8 +138,12 @@ def field_named(name: Any, schema: pa.Schema) -> pa.Field:
 
 def _compared_as(kind: pa.DataType) -> pa.DataType:
     """Wide enough for a bound that the column itself could not hold."""
-    if pa.types.is_signed_integer(kind):
+    if pa.types.is_dictionary(kind):
+        return _compared_as(kind.value_type)
+    if pa.types.is_integer(kind) and kind != pa.uint64():
         return pa.int64()
+    if pa.types.is_float16(kind):
+        return pa.float32()
     return pa.decimal128(38, kind.scale) if pa.types.is_decimal128(kind) else kind
 
 
@@ -152,6 +156,9 @@ def _literal(value: Any, field: pa.Field, kind: pa.DataType) -> Any:
     try:
         wanted = _interpreted(value, kind)
         held = pa.scalar(wanted, kind).as_py()
+        if pa.types.is_float16(field.type):
+            with np.errstate(over="ignore"):
+                held = float(np.float16(held))
         if pa.types.is_floating(kind):
             if not math.isnan(held) and math.isinf(held) == math.isinf(wanted):
                 return held + 0.0
@@ -178,6 +185,8 @@ def _interpreted(value: Any, kind: pa.DataType) -> Any:
         return value
     if pa.types.is_integer(kind):
         return int(value)
+    if pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind):
+        return value.encode()
     if pa.types.is_timestamp(kind):
         return pa.scalar(value).cast(kind).as_py()
     if pa.types.is_date(kind):

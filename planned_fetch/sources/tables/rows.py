@@ -1,7 +1,9 @@
 """A dataset with a sample for each row of a table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import pyarrow as pa
 
 from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.base import Source
@@ -35,6 +37,10 @@ class Rows(Source):
 
     def __len__(self) -> int:
         return len(self._table)
+
+    def to_arrow(self, indices: Iterable[int]) -> pa.Table:
+        """These rows, in this order and in the table's own types. No transform or adapter is applied."""
+        return self._table.to_arrow(self._checked(indices))
 
     def _read_samples(self, indices: Indices) -> list[Any]:
         cells = self._table.gather([(self._columns, indices)])
