@@ -1,0 +1,81 @@
+"""The `where` argument of a Parquet dataset: text, or a pyarrow expression."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from planned_fetch.identity.description import digest
+from planned_fetch.sources.tables.conditions import Condition
+from planned_fetch.sources.tables.storage import Storage
+from planned_fetch.sources.tables.where import parse_where
+
+_POSITION = "__planned_fetch_position__"
+
+
+def condition_from(where: Any, storage: Storage) -> Condition | None:
+    if where is None:
+        return None
+    if isinstance(where, str):
+        return parse_where(where, storage.schema)
+    if not isinstance(where, pc.Expression):
+        raise TypeError(f"where must be a string or a pyarrow expression, not {type(where).__name__}.")
+    columns = _columns_of(where, storage.schema)
+    storage.require_readable(columns)
+    return _Expression(where, frozenset(columns), _describe_passing(where, columns, storage))
+
+
+@attrs.frozen(eq=False)
+class _Expression(Condition):
+    expression: pc.Expression
+    _columns: frozenset[str]
+    _text: str
+
+    @property
+    def columns(self) -> frozenset[str]:
+        return self._columns
+
+    @property
+    def text(self) -> str:
+        return self._text
+
+    def evaluate(self, rows: pa.Table) -> pa.ChunkedArray:
+        return pa.chunked_array([_passing(self.expression, rows)])
+
+
+def _passing(expression: pc.Expression, rows: pa.Table) -> Any:
+    numbered = rows.append_column(_POSITION, pa.array(np.arange(len(rows))))
+    passing = np.zeros(len(rows), bool)
+    passing[numbered.filter(expression).column(_POSITION).to_numpy()] = True
+    return passing
+
+
+def _describe_passing(expression: pc.Expression, columns: Sequence[str], storage: Storage) -> str:
+    """A stored format. pyarrow abridges an expression's text, so the rows that pass stand for it."""
+    passing = hashlib.sha256()
+    for block, length in enumerate(storage.block_lengths):
+        if length:
+            passing.update(np.packbits(_passing(expression, storage.decode(block, columns))).tobytes())
+    return "rows" + digest(passing.digest())
+
+
+def _columns_of(expression: pc.Expression, schema: pa.Schema) -> list[str]:
+    """An expression does not list its columns. They are those that it cannot do without."""
+    if "FieldPath(" in str(expression):
+        raise ValueError(f"where={expression} gives a column by its position. Give its name.")
+    empty = pa.Table.from_batches([], schema)
+    if error := _objection(expression, empty):
+        raise ValueError(f"where={expression} does not fit the columns {schema.names}: {error!s:.200}") from error
+    return [name for name in schema.names if _objection(expression, empty.drop_columns(name))] or schema.names[:1]
+
+
+def _objection(expression: pc.Expression, rows: pa.Table) -> Exception | None:
+    try:
+        rows.filter(expression)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        return error
+    return None

@@ -1,0 +1,130 @@
+"""Which files the `paths` argument means. Their order is a stored format."""
+
+import glob
+import itertools
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_SUFFIXES = (".parquet", ".parq", ".pq")
+_WILDCARD = re.compile(r"[*?\[]")
+_URL = re.compile(r"([a-z][a-z0-9+.-]*)://", re.IGNORECASE)
+# Their folders keep files of rows that were since deleted or replaced.
+_TABLE_FORMATS = {
+    "_delta_log": "Delta Lake",
+    ".hoodie": "Hudi",
+    "metadata/*.metadata.json": "Iceberg",
+    "snapshot/snapshot-*": "Paimon",
+}
+
+
+def list_files(paths: Paths) -> tuple[Path, list[Path]]:
+    """The folder below which names may be partitions, and the files that are not empty, in order."""
+    entries = _entries(paths)
+    roots, found = zip(*map(_expanded, entries), strict=True)
+    files: dict[Path, None] = {}
+    for file in itertools.chain.from_iterable(found):
+        if file in files:
+            raise ValueError(f"paths names {file} twice, so an epoch would hold its rows twice. Give it once.")
+        files[file] = None
+    filled = [file for file in files if file.stat().st_size]
+    if not filled:
+        raise ValueError(f"Every file of {entries!r:.200} is empty (0 bytes), so none is a Parquet file.")
+    return Path(os.path.commonpath(roots)), filled
+
+
+def _entries(paths: Any) -> list[str]:
+    if isinstance(paths, str | os.PathLike):
+        entries = [paths]
+    elif isinstance(paths, set | frozenset | bytes) or not isinstance(paths, Iterable):
+        # The order of a set differs between processes, and with it the rows' would.
+        raise TypeError(f"paths must be a file, a folder, a glob or a list of them, not {type(paths).__name__}.")
+    else:
+        entries = list(paths)
+    for entry in entries:
+        if not isinstance(entry, str | os.PathLike):
+            raise TypeError(f"paths must hold strings or Path objects, not {type(entry).__name__}.")
+    if not entries or "" in entries:
+        raise ValueError("paths is empty, or holds an empty string. Give a file, a folder or a glob.")
+    return [os.fsdecode(entry) for entry in entries]
+
+
+def _expanded(entry: str) -> tuple[Path, list[Path]]:
+    """The folder that an entry starts from, and its files."""
+    if url := _URL.match(entry):
+        raise ValueError(f"paths has a {url[1]}:// URL, but only local files are read. Give a local or mounted path.")
+    # Absolute, since a worker or the trainer may change its directory.
+    path = Path(entry).expanduser().absolute()
+    if path.is_file():
+        return path.parent, [path]
+    if path.is_dir():
+        root, files = path, list(_in_folder(path))
+    elif _WILDCARD.search(entry):
+        root, files = _matches(Path(entry).expanduser())
+    else:
+        raise FileNotFoundError(f"There is no file or folder at {path}.")
+    if not files:
+        raise FileNotFoundError(
+            f"There is no Parquet file in {path}. Names that begin with '.' or '_' are passed over: "
+            "give such a file by its own path."
+        )
+    # macOS stores an accent apart from its letter, which must not reorder a copy.
+    return root, sorted(files, key=lambda file: (unicodedata.normalize("NFC", str(file)), str(file)))
+
+
+def _matches(pattern: Path) -> tuple[Path, list[Path]]:
+    fixed = Path(*itertools.takewhile(lambda part: not _WILDCARD.search(part), pattern.parts))
+    root = fixed.absolute()
+    files: set[Path] = set()
+    for match in glob.iglob(str(pattern.relative_to(fixed)), root_dir=root, recursive=True):
+        if any(map(_is_hidden, Path(match).parts)):
+            continue
+        if (path := root / match).is_dir():
+            files.update(_in_folder(path))
+        elif _is_parquet(path):
+            files.add(path)
+    return root, list(files)
+
+
+def _in_folder(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    if (real := folder.resolve()) in above:
+        raise ValueError(f"The link {folder} leads to a folder that holds it. Remove it, or list the files.")
+    _require_plain_folder(folder)
+    # A LeRobot dataset keeps tables of another kind in meta/.
+    is_lerobot = (folder / "meta" / "info.json").is_file() and (folder / "data").is_dir()
+    for path in [folder / "data"] if is_lerobot else folder.iterdir():
+        if _is_hidden(path.name):
+            continue
+        if path.is_dir():
+            yield from _in_folder(path, above | {real})
+        elif _is_parquet(path):
+            yield path
+
+
+def _require_plain_folder(folder: Path) -> None:
+    for marker, name in _TABLE_FORMATS.items():
+        if any(folder.glob(marker)):
+            remedy = "Open it with PaimonRows" if name == "Paimon" else "Export it, or list its current files"
+            raise ValueError(
+                f"{folder} is a table of {name}, whose files may hold rows that were deleted or replaced. {remedy}."
+            )
+
+
+def _is_hidden(name: str) -> bool:
+    """As for Hadoop and Spark, a partition's name may begin with an underscore."""
+    return name.startswith(".") or (name.startswith("_") and "=" not in name)
+
+
+def _is_parquet(path: Path) -> bool:
+    """By name, so that a damaged file is an error, or else by content, since Hive writes no suffix."""
+    if path.suffix.lower() in _SUFFIXES:
+        return True
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) in (b"PAR1", b"PARE")

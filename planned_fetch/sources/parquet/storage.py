@@ -1,0 +1,90 @@
+"""Parquet files as one table, with a block for each row group."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from planned_fetch.arguments import flag
+from planned_fetch.identity.description import Description, canonical, digest
+from planned_fetch.sources.parquet.file import File, open_file
+from planned_fetch.sources.parquet.listing import Paths, list_files
+from planned_fetch.sources.parquet.partitions import partition_values
+from planned_fetch.sources.parquet.schemas import merged, without_dictionary
+
+
+class ParquetFiles:
+    """A `Storage`. The files are listed here, once: those added later are not seen."""
+
+    fork_safe = True
+    blob_columns: frozenset[str] = frozenset()
+
+    def __init__(
+        self, paths: Paths, *, fill_missing: bool, int96_unit: str | None, sortable: Sequence[str] = ()
+    ) -> None:
+        """The columns in `sortable` lose their dictionary encoding, which Arrow cannot sort by."""
+        if int96_unit not in (None, "ns", "us"):
+            raise ValueError(f"int96_unit must be 'ns', 'us' or None, not {int96_unit!r:.40}.")
+        root, listed = list_files(paths)
+        opened = [open_file(path, int96_unit) for path in listed]
+        # A file without rows often has no true types either, so it has a say only if all are so.
+        opened = [(file, schema) for file, schema in opened if any(file.group_lengths)] or opened[:1]
+        self.files = [file for file, _ in opened]
+
+        self._partitions: dict[Path, dict[str, pa.Scalar]] = {}
+        schemas = {}
+        for (file, schema), values in zip(opened, partition_values(root, self.paths), strict=True):
+            own = self._partitions[file.path] = {name: values[name] for name in values if name not in schema.names}
+            schemas[file.path] = pa.schema([*schema, *((name, own[name].type) for name in own)], schema.metadata)
+        merger = merged(schemas, fill_missing=flag(fill_missing, "fill_missing"))
+        fields = (f.with_type(without_dictionary(f.type)) if f.name in sortable else f for f in merger.schema)
+        self.schema = pa.schema(fields, merger.schema.metadata)
+        self._refusals = merger.refusals
+
+        self._blocks = [(file, group) for file in self.files for group in range(len(file.group_lengths))]
+        self.block_lengths: Sequence[int] = [file.group_lengths[group] for file, group in self._blocks]
+        self.identity = _describe(self.files, self._partitions).including(int96=int96_unit)
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return tuple(file.path for file in self.files)
+
+    def require_readable(self, columns: Sequence[str]) -> None:
+        for name in columns:
+            if name in self._refusals:
+                raise ValueError(self._refusals[name])
+
+    def decode(self, block: int, columns: Sequence[str]) -> pa.Table:
+        file, group = self._blocks[block]
+        stored = file.read(group, columns)
+        schema = pa.schema(map(self.schema.field, columns), self.schema.metadata)
+        arrays = [self._column(field, file, stored, self.block_lengths[block]) for field in schema]
+        return pa.Table.from_arrays(arrays, schema=schema)
+
+    def read_blobs(self, references: Sequence[bytes]) -> list[bytes]:
+        raise ValueError("Parquet files hold their bytes themselves, so there is no BLOB to look up.")
+
+    def _column(self, field: pa.Field, file: File, stored: pa.Table, length: int) -> "pa.Array | pa.ChunkedArray":
+        if field.name in self._partitions[file.path]:
+            values = pa.repeat(self._partitions[file.path][field.name], length)
+        elif stored.schema.get_field_index(field.name) >= 0:
+            values = stored.column(field.name)
+        else:
+            values = pa.nulls(length)
+        if values.type == field.type:
+            return values
+        try:
+            return pa.nulls(length, field.type) if pa.types.is_null(values.type) else values.cast(field.type)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+            raise ValueError(
+                f"The column {field.name!r} is {values.type} in {file.path}, and cannot be read as the "
+                f"{field.type} that all the files need: {error}. Rewrite the files with one type."
+            ) from error
+
+
+def _describe(files: Sequence[File], partitions: Mapping[Path, Mapping[str, pa.Scalar]]) -> Description:
+    """A stored format. Names count only through the files' order and their partition values."""
+    contents = [
+        [file.fingerprint, {name: value.as_py() for name, value in partitions[file.path].items()}] for file in files
+    ]
+    return Description.of(files=f"{len(files)}{digest(canonical(contents))}")
