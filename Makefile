@@ -1,17 +1,32 @@
 PYTHON ?= python3
 VENV ?= .venv
+ARROW_VENV ?= $(VENV)-arrow
 BENCHMARKS ?= windows frames small large fetch slow resume
 BIN := $(VENV)/bin
 
+# ARGS go to pytest. Paths among them are run in the environment that they need, and without any, all tests are.
+TEST_PATHS := $(filter tests/%,$(ARGS))
+ARROW_PATHS := $(if $(TEST_PATHS),$(filter tests/new_arrow%,$(ARGS)),tests/new_arrow)
+MAIN_PATHS := $(if $(TEST_PATHS),$(filter-out $(ARROW_PATHS),$(TEST_PATHS)),tests)
+PYTEST_OPTIONS := $(filter-out $(TEST_PATHS),$(ARGS))
+# pytest exits with 5 if it selects no test, which a filter for the other environment's tests causes.
+OR_NONE_SELECTED := $(if $(and $(ARGS),$(MAIN_PATHS),$(ARROW_PATHS)),|| [ $$? = 5 ])
+
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-main test-arrow lint bench
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/has-test
-	$(BIN)/python -m pytest $(ARGS)
+test: $(if $(MAIN_PATHS),test-main) $(if $(ARROW_PATHS),test-arrow)
+
+test-main: $(VENV)/has-test
+	$(BIN)/python -m pytest $(MAIN_PATHS) $(PYTEST_OPTIONS) $(OR_NONE_SELECTED)
+
+# Ray Train and Hugging Face datasets need a newer pyarrow than pypaimon allows.
+test-arrow: $(ARROW_VENV)/has-test-arrow
+	$(ARROW_VENV)/bin/python -m pytest $(ARROW_PATHS) $(PYTEST_OPTIONS) $(OR_NONE_SELECTED)
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -22,11 +37,18 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 bench: $(VENV)/has-benchmarks
 	for name in $(BENCHMARKS); do $(BIN)/python examples/benchmarks/$$name.py || exit; done
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+$(BIN)/python $(ARROW_VENV)/bin/python:
+	$(PYTHON) -m venv $(@:/bin/python=)
 
 # One stamp for each extra. torch goes first, so that nothing else chooses its build.
+define install-extra
+$(@D)/bin/python -m pip install --quiet --constraint constraints.txt torch
+$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+touch $@
+endef
+
 $(VENV)/has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
-	touch $@
+	$(install-extra)
+
+$(ARROW_VENV)/has-%: pyproject.toml constraints.txt | $(ARROW_VENV)/bin/python
+	$(install-extra)
