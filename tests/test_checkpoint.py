@@ -155,3 +155,8 @@ def test_a_module_without_state_gets_none():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         make_loader(Numbers(4), transform=torch.nn.Identity())
+
+
+def test_the_identity_argument_wins_over_an_attribute_that_means_something_else():
+    loader = PlannedSampleLoader(Named(4, torch.nn.Identity()), Planner(4, global_batch_size=2), identity="v1")
+    assert loader.state_dict()["dataset"] == "identity=v1;length=4"

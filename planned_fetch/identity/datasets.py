@@ -43,6 +43,15 @@ def describe(dataset: Any, identity: Any = None) -> Description:
     return found.including(length=len(dataset))
 
 
+def parts_of(dataset: Any) -> list[Any]:
+    """The datasets directly inside one of torch's wrappers."""
+    if _is_a(dataset, "torch", "Subset"):
+        return [dataset.dataset]
+    if _is_a(dataset, "torch", "ConcatDataset") or _is_a(dataset, "torch", "StackDataset"):
+        return list(dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets)
+    return []
+
+
 def _declared(dataset: Any, identity: Any) -> Description:
     if inspect.ismethod(identity):
         identity = identity()
@@ -51,14 +60,18 @@ def _declared(dataset: Any, identity: Any) -> Description:
     try:
         return Description.of(identity=identity if isinstance(identity, str) else canonical(identity))
     except TypeError as error:
-        raise TypeError(f"The identity of {type(dataset).__name__} cannot be stored. {error}") from None
+        raise TypeError(
+            f"The identity of {type(dataset).__name__} cannot be stored. {error} If that attribute means something "
+            "else, give the planner len(dataset), and the loader identity=."
+        ) from None
 
 
 def _recognise(dataset: Any) -> Description:
     if _is_a(dataset, "torch", "Subset"):
         return _describe_subset(dataset)
-    if _is_a(dataset, "torch", "ConcatDataset"):
-        return _describe_parts([describe(part) for part in dataset.datasets])
+    if parts := parts_of(dataset):
+        kind = "concat" if _is_a(dataset, "torch", "ConcatDataset") else "stack"
+        return _describe_parts([describe(part) for part in parts]).including(kind=kind)
     if _is_a(dataset, "pypaimon", "ContiguousWindowDataset"):
         return describe_window_dataset(dataset)
     if isinstance(getattr(dataset, "_fingerprint", None), str):
@@ -81,12 +94,12 @@ def _describe_subset(subset: Any) -> Description:
 
 def _describe_parts(parts: list[Description]) -> Description:
     if len(parts) > _MAX_NAMED_PARTS:
-        return Description.of(kind="concat", parts=digest(canonical(parts)))
+        return Description.of(parts=digest(canonical(parts)))
     named = {}
     for number, part in enumerate(parts):
         snapshot = part.get("snapshot")
         named[f"part{number}"] = (f"s{snapshot}" if snapshot else "") + digest(str(part))
-    return Description.of(kind="concat", **named)
+    return Description.of(**named)
 
 
 def _describe_folder(folder: Any) -> Description:

@@ -52,8 +52,11 @@ class Cursor:
         self._open_pass = self._pass_count
         return self._pass_count
 
-    def is_open(self, pass_number: int) -> bool:
-        return self._open_pass == pass_number
+    def reopen(self, pass_number: int) -> bool:
+        """Go on with a pass, which is possible unless a later one has begun."""
+        if pass_number == self._pass_count:
+            self._open_pass = pass_number
+        return pass_number == self._pass_count
 
     def end_pass(self) -> None:
         self._open_pass = None

@@ -71,9 +71,10 @@ class PlannedSampleLoader:
         if planner is not None:
             if not isinstance(planner, Planner):
                 raise TypeError(f"planner must be a Planner or None, not {type(planner).__name__}.")
-            require_made_for(planner, described if identity is None else describe(dataset))
+            require_made_for(planner, length, lambda: described if identity is None else describe(dataset))
         recipe = Recipe(
             dataset=dataset,
+            length=length,
             seed=_seed_of(planner, seed),
             transform=options.function_or_none(transform, "transform"),
             collate_fn=options.function_or_none(collate_fn, "collate_fn"),
@@ -102,7 +103,6 @@ class PlannedSampleLoader:
             planner=planner,
             window=window,
             identity=described,
-            length=length,
             ranks=Ranks.checked(rank, world_size, process_group, replication),
             micro_batches=integer_in(micro_batches, "micro_batches", 1),
             agreement_timeout_s=None
@@ -115,7 +115,7 @@ class PlannedSampleLoader:
 
     @property
     def dataset(self) -> Any:
-        return self._run.window.pool.recipe.dataset
+        return self._run.recipe.dataset
 
     @property
     def planner(self) -> Planner | None:
@@ -159,7 +159,7 @@ class PlannedSampleLoader:
         Outside a pass, fetching exactly the cursor's step (whole, or this rank's share) delivers that step,
         unless `advance` is false. Any other keys leave the cursor where it is.
         """
-        wanted = Wanted.checked(keys, self._run.length)
+        wanted = Wanted.checked(keys, self._run.recipe.length)
         return dict(zip(wanted.keys, self._run.fetch(wanted, flag(advance, "advance")), strict=True))
 
     def set_epoch(self, epoch: int) -> None:
@@ -174,28 +174,24 @@ class PlannedSampleLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """Six ints and strings, the same on every rank."""
-        if self.planner is not None and self._run.has_fetched and not self._run.cursor.has_moved:
+        if self._run.has_left_cursor_behind:
             warnings.warn(
                 f"Samples were fetched, but the cursor never moved from step {self.step}, so a resume will start "
-                "there. Fetch exactly planner.plan(loader.step).keys, or call loader.seek(step) before saving.",
+                "there. Outside a pass, fetch exactly planner.plan(loader.step).keys; or call loader.seek(step).",
                 stacklevel=2,
             )
         return self._run.checkpoint().to_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a checkpoint. One that stands for other samples is refused, and nothing changes."""
-        saved = Checkpoint.from_state(state)
-        saved.require_same_run(self._run.checkpoint())
-        self._run.cursor.restore(saved.step, saved.epoch)
-        self._run.last_plan, self._run.has_fetched = None, False
-        self._run.follow_cursor()
+        self._run.restore(Checkpoint.from_state(state))
 
     def stats(self) -> LoaderStats:
         return self._run.window.stats()
 
     def close(self) -> None:
         """Stop the workers. Delivered batches and the position stay, and further use starts new workers."""
-        self._run.window.close()
+        self._run.window.close_when_idle()
 
     def __enter__(self: _Self) -> _Self:
         return self

@@ -18,6 +18,7 @@ from planned_fetch.loader.window import Feed, Window
 from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.planner import Planner, describe_settings, epochs_of, replanned
 from planned_fetch.sources.routing import Style, leaves, style_of
+from planned_fetch.workers.tasks import Recipe
 
 
 @attrs.define(kw_only=True, eq=False)
@@ -27,24 +28,40 @@ class Run:
     planner: Planner | None
     window: Window
     identity: Description
-    length: int
     ranks: Ranks
     micro_batches: int
     agreement_timeout_s: float | None
     cursor: Cursor = attrs.Factory(lambda self: Cursor(self.planner), takes_self=True)
     last_plan: StepPlan | None = None
-    has_fetched: bool = False
     # Drawn by this process, and so to be replaced by the first rank's.
     seed_is_free: bool = False
     _agreed_share: Share | None = None
+    _has_fetched: bool = False
     _last_fetched_step: int | None = None
+    # Where the cursor stood when the steps after it were last fetched in order.
+    _outrun_at: int | None = None
     _workers_epoch: int | None = None
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.window.pool.recipe
+
+    @property
+    def has_left_cursor_behind(self) -> bool:
+        never_moved = self._has_fetched and not self.cursor.has_moved
+        return self.planner is not None and (never_moved or self._outrun_at == self.cursor.step)
+
+    def restore(self, saved: Checkpoint) -> None:
+        saved.require_same_run(self.checkpoint())
+        self.cursor.restore(saved.step, saved.epoch)
+        self.last_plan, self._has_fetched = None, False
+        self.follow_cursor()
 
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(
             step=self.cursor.step,
             epoch=self.cursor.epoch,
-            seed=self.window.pool.recipe.seed,
+            seed=self.recipe.seed,
             dataset=self.identity,
             plan=describe_settings(self.planner),
         )
@@ -66,20 +83,17 @@ class Run:
         return self.planner
 
     def follow_cursor(self) -> None:
+        self._outrun_at = None
         self.window.drop_unless_at(self.cursor.step)
 
     def begin_pass(self) -> int:
-        if (length := len(self.window.pool.recipe.dataset)) != self.length:
-            raise ValueError(
-                f"The dataset had {self.length} samples when the loader was made, and now has {length}. "
-                "Make a new planner and loader for it."
-            )
+        self.recipe.require_same_length()
         self._agree_once(self.ranks.resolve())
         self._renew_workers()
         return self.cursor.begin_pass()
 
     def end_pass(self, number: int) -> None:
-        if self.cursor.is_open(number):
+        if self.cursor.reopen(number):
             self.cursor.end_pass()
             self._renew_workers()
 
@@ -104,16 +118,19 @@ class Run:
         delivers = advance and plan is not None and plan.step == cursor.step and not cursor.is_in_pass
         if delivers and feed and feed.world_size > 1:
             self._agree_once(share)
-        if feed and plan and plan.step - 1 == self._last_fetched_step and not cursor.is_in_pass:
+        follows = plan is not None and plan.step - 1 == self._last_fetched_step
+        if feed and plan and follows and not cursor.is_in_pass:
             _, samples = self.window.take(feed, plan.step, self._read_ahead_stop(plan.epoch))
         else:
             samples = self._fetch_only(wanted, plan.step if plan else wanted.step, share)
-        self.has_fetched = True
+        self._has_fetched = True
         if plan is not None:
             self._last_fetched_step = plan.step
             if delivers:
                 cursor.advance(plan)
                 self.last_plan = plan
+            elif advance and follows and plan.step > cursor.step:
+                self._outrun_at = cursor.step
         elif self.planner is None:
             cursor.mark_used()
         return list(samples)
@@ -185,14 +202,19 @@ class Pass(Iterator[Any]):
         if self._number is None:
             self._number = run.begin_pass()
             self._epoch = cursor.epoch
-        elif not cursor.is_open(self._number):
+        elif not cursor.reopen(self._number):
             raise RuntimeError(
                 "Another pass over this loader has begun, and took batches from this one. A loader has one "
                 "position: use a second loader, or fetch_samples, to look at samples inside a loop."
             )
         if cursor.epoch == self._epoch:
             if not cursor.is_at_epoch_end:
-                return run.next_batch()
+                try:
+                    return run.next_batch()
+                except BaseException:
+                    # The error has most likely left the loop, and its traceback may keep this object for long.
+                    cursor.end_pass()
+                    raise
             cursor.mark_used()
         self._is_over = True
         run.end_pass(self._number)
@@ -200,5 +222,5 @@ class Pass(Iterator[Any]):
 
     def __del__(self) -> None:
         # After a `break`, this is the only sign that the loop has been left.
-        if self._number is not None:
+        if self._number is not None and not self._is_over:
             self._run.end_pass(self._number)

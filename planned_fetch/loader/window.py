@@ -23,6 +23,10 @@ from planned_fetch.workers.tasks import Done, Stage, Task
 
 _T = TypeVar("_T")
 
+# Loaders in one process may share a dataset, as the halves of a random_split do, and it has only one epoch.
+# So they take turns, and each runs its hooks again. By the dataset's id, this is whose turn it is.
+_last_to_change: "weakref.WeakValueDictionary[int, Window]" = weakref.WeakValueDictionary()
+
 
 @attrs.frozen
 class Feed:
@@ -61,6 +65,7 @@ class Window:
         self._stager: Stager | None = None
         self._stop_workers: Callable[[], object] = lambda: None
         self._owner_pid = 0
+        self._is_busy = self._should_close = False
         self._feed: Feed | None = None
         self._entries: deque[_Entry] = deque()
         self._next_number = 0
@@ -81,6 +86,12 @@ class Window:
         if self._feed and self._next_number - len(self._entries) != step * self._feed.micro_batches:
             self._drop()
 
+    def close_when_idle(self) -> None:
+        """A signal handler may ask for this in the middle of a delivery."""
+        self._should_close = self._is_busy
+        if not self._is_busy:
+            self.close()
+
     def close(self) -> None:
         self._entries.clear()
         self._scheduler = self._stager = self._feed = None
@@ -95,6 +106,7 @@ class Window:
     def _guarded(self, rank: int, work: Callable[..., _T], *arguments: Any) -> _T:
         started = time.perf_counter()
         try:
+            self._is_busy = True
             if self._scheduler is None or self._owner_pid != os.getpid():
                 self._start(rank)
             return work(self._scheduler, *arguments)
@@ -106,10 +118,17 @@ class Window:
                 self.close()
             raise
         finally:
+            self._is_busy = False
+            if self._should_close:
+                self.close_when_idle()
             self._ledger.note_wait(started)
 
     def _start(self, rank: int) -> None:
         self.close()
+        for dataset in self.pool.datasets_changed_in_place():
+            if (other := _last_to_change.get(id(dataset))) is not None and other is not self:
+                other.close_when_idle()
+            _last_to_change[id(dataset)] = self
         self._scheduler = self.pool.start(rank, self._loans, self._ledger.totals)
         self._owner_pid = os.getpid()
         parts: list[Scheduler | Stager] = [self._scheduler]
@@ -172,9 +191,13 @@ class Window:
                 entry.ticket.outcome = error  # It is the next step's, not that of the one being delivered.
 
     def _deliver(self, entry: _Entry) -> Any:
+        if isinstance(entry.ticket.outcome, FetchError):
+            try:
+                raise entry.ticket.outcome
+            finally:
+                # Or the error and these frames would keep each other, and with them the workers.
+                entry.ticket.outcome = None
         task, outcome = entry.ticket.task, entry.ticket.outcome
-        if isinstance(outcome, FetchError):
-            raise outcome
         assert outcome is not None
         if self._stager is None:
             value = _open(task, outcome)

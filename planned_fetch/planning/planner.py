@@ -1,6 +1,7 @@
 """Seed and settings in, any step's plan out."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -86,11 +87,11 @@ class Planner:
         return StepPlan(step, epoch, PlannedKeys(step, order, positions, self.global_batch_size), len(positions))
 
 
-def replanned(planner: Planner, **changes: int) -> Planner:
+def replanned(planner: Planner, **changes: Any) -> Planner:
     """The planner with another seed or batch size. `attrs.evolve` would want the dataset again."""
     fields: dict[str, Any] = {str(field.alias): getattr(planner, field.name) for field in attrs.fields(Planner)}
     changed = Planner.__new__(Planner)
-    changed.__attrs_init__(**fields | changes)
+    changed.__attrs_init__(**{**fields, **changes})
     return changed
 
 
@@ -108,11 +109,10 @@ def describe_settings(planner: Planner | None) -> Description:
     )
 
 
-def require_made_for(planner: Planner, dataset: Description) -> None:
+def require_made_for(planner: Planner, length: int, identity: Callable[[], Description]) -> None:
     """Refuse a dataset other than the planner's. One that was given only a length fits any of that length."""
-    differences = planner._identity.differences(dataset)
-    if planner._identity == Description.of(length=planner.length):
-        differences = {name: values for name, values in differences.items() if name == "length"}
+    knows_only_length = planner._identity == Description.of(length=planner.length)
+    differences = planner._identity.differences(Description.of(length=length) if knows_only_length else identity())
     if differences:
         listing = "; ".join(
             f"{name} is {planned} for the planner and {found} for the loader"

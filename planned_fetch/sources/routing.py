@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, StackDataset, Subset
 
+from planned_fetch.identity.datasets import parts_of
 from planned_fetch.sources.base import Source
 
 
@@ -30,6 +31,10 @@ class Route(NamedTuple):
     def singly(self) -> list["Route"]:
         pairs = zip(self.positions, self.indices, strict=True)
         return [Route(self.dataset, self.style, (position,), (index,)) for position, index in pairs]
+
+    def divided(self) -> list["Route"]:
+        """A route for each call to the dataset."""
+        return self.singly() if self.style is Style.ONE_BY_ONE else [self]
 
 
 def routes(dataset: Any, positions: Sequence[int], indices: Sequence[Any]) -> Iterator[Route]:
@@ -54,20 +59,14 @@ def routes(dataset: Any, positions: Sequence[int], indices: Sequence[Any]) -> It
 
 def members(dataset: Any) -> list[Any]:
     """The dataset and every one inside it, each once, outermost first."""
-    inner = []
-    if isinstance(dataset, Subset):
-        inner = members(dataset.dataset)
-    elif isinstance(dataset, ConcatDataset):
-        inner = [member for part in dataset.datasets for member in members(part)]
+    inner = [member for part in parts_of(dataset) for member in members(part)]
     return list({id(member): member for member in [dataset, *inner]}.values())
 
 
 def leaves(dataset: Any) -> list[Any]:
     """The datasets that routes can end at."""
-    if _reads_as(type(dataset), Subset):
-        return leaves(dataset.dataset)
-    if _reads_as(type(dataset), ConcatDataset):
-        return [leaf for part in dataset.datasets for leaf in leaves(part)]
+    if _reads_as(type(dataset), Subset) or _reads_as(type(dataset), ConcatDataset):
+        return [leaf for part in parts_of(dataset) for leaf in leaves(part)]
     return [dataset]
 
 
@@ -75,6 +74,10 @@ def style_of(dataset: Any) -> Style:
     kind = type(dataset)
     if _reads_as(kind, Source):
         return Style.SOURCE
+    if _reads_as(kind, StackDataset):
+        # It has __getitems__ even when none of its parts has.
+        styles = {style_of(leaf) for part in parts_of(dataset) for leaf in leaves(part)}
+        return Style.ONE_BY_ONE if styles == {Style.ONE_BY_ONE} else Style.GETITEMS
     bulk = getattr(kind, "__getitems__", None)
     if bulk is Source.__getitems__:
         return Style.ONE_BY_ONE

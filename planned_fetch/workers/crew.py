@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import attrs
 
-from planned_fetch.sources.routing import Route, Style
+from planned_fetch.sources.routing import Route
 from planned_fetch.workers.board import Board, Desk
 from planned_fetch.workers.job import Job
 from planned_fetch.workers.reader import Reader
@@ -127,7 +127,7 @@ class Crew:
             work_alone(self._reader, task, self._board, desk, self._conclude)
         else:
             for route in job.begin(desk):
-                parts += route.singly() if route.style is Style.ONE_BY_ONE else [route]
+                parts += route.divided()
             if not parts:
                 self._conclude(job, desk, 0.0)
         progress = _Progress(job, len(parts))

@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
+import numpy as np
+import torch
 
 from planned_fetch.sources.routing import Style, leaves, style_of
 from planned_fetch.workers.board import Board, Desk
@@ -35,12 +37,19 @@ class _InHand:
 
 def _size_of(value: Any, depth: int = 0) -> int:
     """An estimate, for the bound on prefetched bytes."""
-    if isinstance(nbytes := getattr(value, "nbytes", None), int):
-        return nbytes
+    if isinstance(value, torch.Tensor):
+        return value.numel() * value.element_size()
+    if hasattr(type(value), "__array_interface__"):  # Arrays, and Pillow's images.
+        return np.asarray(value).nbytes
     inside = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", None)
     if inside is None or depth == _MAX_SIZING_DEPTH:
         return sys.getsizeof(value)
     return sum(_size_of(item, depth + 1) for item in (inside.values() if isinstance(inside, Mapping) else inside))
+
+
+def _outcome(job: Job, desk: Desk, busy_s: float, size_of: Callable[[Any], int]) -> Event:
+    value = job.finish(desk)
+    return job.failed or Done(job.task.id, _InHand(value, size_of(value)), busy_s, tuple(job.replacements))
 
 
 def _started_board(threads: int) -> Board:
@@ -98,8 +107,7 @@ class InlineExecutor:
             self._watcher.join(_CLOSE_WAIT_S)
 
     def _conclude(self, job: Job, desk: Desk, busy_s: float) -> None:
-        value = job.finish(desk)
-        self._events.append(job.failed or Done(job.task.id, _InHand(value, 0), busy_s, tuple(job.replacements)))
+        self._events.append(_outcome(job, desk, busy_s, lambda _: 0))
 
     def _watch(self, watch: Callable[[], None]) -> None:
         while not self._closed.wait(_WATCH_INTERVAL_S):
@@ -170,11 +178,7 @@ class ThreadExecutor:
         self._before_suspicion = None
 
         def conclude(job: Job, desk: Desk, busy_s: float) -> None:
-            event: Event | None = None
-            if not board.is_cancelled(job.task.id):
-                value = job.finish(desk)
-                parcel = _InHand(value, _size_of(value))
-                event = job.failed or Done(job.task.id, parcel, busy_s, tuple(job.replacements))
+            event = None if board.is_cancelled(job.task.id) else _outcome(job, desk, busy_s, _size_of)
             results.put((job.task, event))
 
         self._crew = Crew(Reader(self._recipe), board, conclude, functools.partial(results.put, (None, Died(0, 1))))

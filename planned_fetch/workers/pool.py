@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from planned_fetch.sources.routing import members
 from planned_fetch.workers.loans import Loans
 from planned_fetch.workers.local import InlineExecutor, ThreadExecutor
 from planned_fetch.workers.processes import ProcessExecutor
@@ -43,8 +44,12 @@ class Pool:
 
     @functools.cached_property
     def reads_across_epochs(self) -> bool:
-        # In the trainer's process the dataset is the user's own object, whose epoch must not change early.
-        return self.is_persistent and (self.process_count > 0 or not has_epoch_hooks(self.recipe))
+        # The epoch of the user's own object must not change early.
+        return self.is_persistent and not self.datasets_changed_in_place()
+
+    def datasets_changed_in_place(self) -> list[Any]:
+        """The user's own objects that epoch hooks act on, for lack of a worker with a copy."""
+        return members(self.recipe.dataset) if self.process_count == 0 and has_epoch_hooks(self.recipe) else []
 
     def start(self, rank: int, loans: Loans, totals: Totals) -> Scheduler:
         def make_executor(watch: Callable[[], None]) -> Executor:

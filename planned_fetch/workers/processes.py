@@ -168,19 +168,13 @@ class ProcessExecutor:
     def submit(self, worker: int, task: Task) -> None:
         chosen = self._workers[worker]
         chosen.channel.send((task.to_wire(), chosen.leases.take_ended()))
-        if chosen.channel.has_unsent:
-            self._poller.modify(chosen.socket, select.POLLIN | select.POLLOUT)
 
     def poll(self, timeout_s: float) -> list[Event]:
         events: list[Event] = []
         gone = set()
-        for descriptor, readiness in self._poller.poll(1000 * timeout_s):
+        for descriptor, _ in self._poller.poll(1000 * timeout_s):
             number = self._numbers_by_descriptor[descriptor]
             worker = self._workers[number]
-            if readiness & select.POLLOUT:
-                worker.channel.flush()
-                if not worker.channel.has_unsent:
-                    self._poller.modify(descriptor, select.POLLIN)
             if (messages := worker.channel.receive()) is None:
                 gone.add(number)
             else:

@@ -14,6 +14,8 @@ from planned_fetch.workers.tasks import NO_TASK, Activity, Died, Done, Event, Ex
 logger = logging.getLogger("planned_fetch")
 
 LONG_WAIT_S = 30.0
+# Importing torch, or pausing between retries, can take longer than a timeout that suits the samples.
+_UNTIMED = (Stage.STARTING, Stage.BACKING_OFF)
 _MAX_TICK_S = 0.25
 _QUICK_TASK_S = 0.002
 _MAX_NAP_S = 0.004
@@ -166,11 +168,12 @@ class Scheduler:
         worker, now = wait.ticket.worker, time.monotonic()
         wait.next_look = now + self._tick_s / 2
         ages_s = wait.stopwatch.ages_s(self._suspects(worker, self._executor.activities(worker)), now)
-        # Importing torch alone can take longer than a timeout that suits the samples.
-        timed = {activity: age_s for activity, age_s in ages_s.items() if activity.place != Stage.STARTING}
+        timed = {activity: age_s for activity, age_s in ages_s.items() if activity.place not in _UNTIMED}
         if self._timeout_s and (stuck := [activity for activity in timed if timed[activity] >= self._timeout_s]):
             fate = f"timed out after {self._timeout_s:g} s"
             self._replace(worker, stuck, fate, self._executor.stack(worker))
+        elif timed and min(ages_s.values()) >= LONG_WAIT_S and not any(a.task_id in self._tickets for a in ages_s):
+            self._replace(worker, list(ages_s), f"held up the run for {LONG_WAIT_S:g} s", "")
         elif ages_s and (longest_s := max(ages_s.values())) >= wait.next_report_s:
             wait.next_report_s *= 2
             doing = self._describe([activity for activity in ages_s if ages_s[activity] == longest_s])

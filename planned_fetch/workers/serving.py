@@ -92,6 +92,9 @@ def _take_over_signals(report: int) -> None:
 
 def _prepare_torch(recipe: Recipe, post: Post) -> None:
     torch.set_num_threads(1)
+    # A fork inherits whatever block the trainer was in, and would keep it for good.
+    torch.set_autocast_enabled("cpu", False)
+    torch.set_grad_enabled(True)
     torch_worker._worker_info = torch_worker.WorkerInfo(
         id=post.number, num_workers=post.worker_count, seed=post.seeds[2] >> 1, dataset=recipe.dataset
     )
@@ -111,7 +114,6 @@ def _keep_freed_memory() -> None:
 class _Server:
     def __init__(self, recipe: Recipe, board: Board, channel: Channel, slots: Slots) -> None:
         self._recipe, self._board, self._channel, self._slots = recipe, board, channel, slots
-        self._sending = threading.Lock()
         self._untouched_generators: GlobalStates | None = None
 
     def run(self, post: Post) -> None:
@@ -162,7 +164,7 @@ class _Server:
         finally:
             packer.release_unsent()
         busy_s += time.perf_counter() - started
-        self._send((task_id, stream, extents, busy_s, tuple(job.replacements), self._generators_moved()))
+        self._channel.send((task_id, stream, extents, busy_s, tuple(job.replacements), self._generators_moved()))
         self._slots.age()
 
     def _generators_moved(self) -> bool:
@@ -177,8 +179,4 @@ class _Server:
             pickle.loads(pickle.dumps(failed.cause))
         except Exception:
             failed = attrs.evolve(failed, cause=RuntimeError(f"{type(failed.cause).__name__}: {failed.cause}"))
-        self._send(failed)
-
-    def _send(self, message: object) -> None:
-        with self._sending:
-            self._channel.send(message)
+        self._channel.send(failed)

@@ -20,6 +20,7 @@ class Recipe:
     """How keys become samples and batches. Every worker has a copy."""
 
     dataset: Any
+    length: int
     seed: int
     transform: Callable[[Any], Any] | None
     collate_fn: Callable[[list[Any]], Any] | None
@@ -28,6 +29,13 @@ class Recipe:
     reset_fns: tuple[ResetFn, ...]
     io_retries: int
     replaces_errors: bool
+
+    def require_same_length(self) -> None:
+        if len(self.dataset) != self.length:
+            raise ValueError(
+                f"The dataset had {self.length} samples when the loader was made, and now has {len(self.dataset)}. "
+                "Make a new planner and loader for it."
+            )
 
 
 class Stage(enum.IntEnum):
@@ -40,6 +48,7 @@ class Stage(enum.IntEnum):
     INITIALISING = -5
     BETWEEN_TASKS = -6
     STARTING = -7
+    BACKING_OFF = -8
 
 
 _DOING = {
@@ -50,6 +59,7 @@ _DOING = {
     Stage.INITIALISING: "running worker_init_fn",
     Stage.BETWEEN_TASKS: "about to begin the batch",
     Stage.STARTING: "starting up",
+    Stage.BACKING_OFF: "pausing after an I/O error",
 }
 
 

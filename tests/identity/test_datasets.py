@@ -41,6 +41,8 @@ def test_datasets_of_one_length_are_told_apart():
         Subset(other, [0, 1, 2, 3]),
         Subset(Subset(whole, range(5)), range(4)),
         Subset(Subset(whole, range(1, 6)), range(4)),
+        torch.utils.data.StackDataset(Unreadable(4, identity="a")),
+        torch.utils.data.StackDataset(x=Unreadable(4, identity="b")),
         ConcatDataset(halves),
         ConcatDataset(halves[::-1]),
         ConcatDataset([Unreadable(1), Unreadable(3)]),

@@ -111,3 +111,11 @@ def test_without_a_planner_the_seed_and_the_checkpointed_epoch_salt_the_samples(
     with PlannedSampleLoader(AllRandomness(10), seed=5, num_workers=2) as again:
         again.load_state_dict(loader.state_dict())
         assert (again.epoch, frozen(again.fetch_samples(keys))) == (2, later)
+
+
+def test_state_dict_warns_if_the_fetched_steps_have_run_away_from_the_cursor():
+    loader = make_loader(Numbers(40))
+    for step in (0, 1, 3, 4):
+        loader.fetch_samples(loader.planner.plan(step).keys)
+    with pytest.warns(UserWarning, match="never moved from step 2"):
+        loader.state_dict()

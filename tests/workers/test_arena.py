@@ -200,9 +200,15 @@ def test_prefetch_factor_is_batches_per_worker(journal):
     assert len(loader.dataset.reads()) == 7
 
 
-def test_requests_larger_than_a_socket_buffer_do_not_deadlock():
-    with make_loader(Numbers(300_000), 100_000, num_workers=1, prefetch_factor=4) as loader:
-        assert len(torch.cat(list(loader)).unique()) == 300_000
+def test_requests_larger_than_a_socket_buffer_are_read_ahead_too(journal):
+    def note(samples):
+        journal.write(len(samples))
+        return torch.tensor(samples)
+
+    with make_loader(Numbers(150_000), 50_000, num_workers=1, prefetch_factor=2, collate_fn=note) as loader:
+        first = next(iter(loader))
+        wait_until(lambda: len(journal.lines()) == 3)
+        assert len(torch.cat([first, *loader]).unique()) == 150_000
 
 
 def test_descriptors_stay_flat_as_workers_come_and_go():

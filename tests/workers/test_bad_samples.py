@@ -186,3 +186,47 @@ def test_replacing_stops_past_the_stated_rate():
 def test_with_nothing_to_replace_it_with_the_first_error_stands(length):
     with pytest.raises(FetchError, match="record 0 is corrupt"):
         PlannedSampleLoader(Corrupt(length, range(length)), on_error="replace").fetch_samples([SampleKey(0)])
+
+
+def test_lack_of_memory_is_never_replaced():
+    with pytest.raises(FetchError, match="MemoryError"):
+        list(make_loader(Corrupt(8, {3}, MemoryError), on_error="replace"))
+
+
+class ReadyColumns(Corrupt):
+    def __getitems__(self, indices):
+        inputs = torch.tensor([self[index]["index"] for index in indices])
+        return inputs, inputs + 100
+
+
+def as_it_is(batch):
+    return batch
+
+
+@pytest.mark.parametrize("execution", [INLINE, FORK])
+def test_a_ready_batch_has_its_bad_key_named_or_replaced(execution):
+    options = {"shuffle": False, "collate_fn": as_it_is, **execution}
+    with (
+        make_loader(ReadyColumns(8, {6}), **options) as loader,
+        pytest.raises(FetchError, match="6 is corrupt") as caught,
+    ):
+        list(loader)
+    assert caught.value.key == SampleKey(6)
+    with make_loader(ReadyColumns(8, {6}), on_error="replace", **options) as loader:
+        _, (inputs, targets) = loader
+    assert [index == found for index, found in zip(range(4, 8), inputs, strict=True)] == [True, True, False, True]
+    assert torch.equal(targets, inputs + 100)
+
+
+def test_a_ready_batchs_columns_are_not_taken_for_samples():
+    with pytest.raises(FetchError, match="one sample for each"):
+        make_loader(ReadyColumns(8, ()), collate_fn=as_it_is).fetch_samples([SampleKey(2), SampleKey(3)])
+
+
+def test_a_failed_pass_is_over_even_while_its_error_is_kept():
+    loader = make_loader(Corrupt(20, {5}), shuffle=False)
+    with pytest.raises(FetchError) as caught:
+        list(loader)
+    loader.seek(caught.value.step + 1)
+    loader.fetch_samples(loader.planner.plan(2).keys)
+    assert loader.step == 3

@@ -1,5 +1,6 @@
 """However a loader ends, it leaves no process, thread or shared file."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -10,6 +11,7 @@ import psutil
 import pytest
 import torch
 
+from planned_fetch import FetchError
 from tests.datasets import FORK, QUICK_EXECUTIONS, Numbers, indices_of, make_loader, wait_until, worker_processes
 from tests.scripts import start_script
 from tests.workers.test_arena import Filled
@@ -164,3 +166,24 @@ def test_a_forked_child_neither_uses_nor_ends_its_parents_workers():
                 os._exit(status)
         assert os.waitpid(child, 0)[1] == 0
         assert (torch.cat(list(loader)).tolist(), loader.stats().restarts) == (list(range(4, 12)), 0)
+
+
+@pytest.mark.parametrize("execution", QUICK_EXECUTIONS)
+def test_a_signal_handler_may_close_the_loader_in_the_middle_of_a_wait(execution, journal):
+    loader = make_loader(Interrupting(12, journal), shuffle=False, **execution)
+    usual = signal.signal(signal.SIGINT, lambda *_: (loader.close(), journal.write("closed")))
+    try:
+        assert next(iter(loader)).tolist() == [0, 1, 2, 3]
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert (worker_processes(), loader.step) == ([], 1)
+
+
+def test_a_loader_that_is_dropped_after_an_error_needs_no_garbage_collection(before):
+    gc.disable()
+    try:
+        with contextlib.suppress(FetchError):
+            list(make_loader(Numbers(8), num_workers=1, transform=lambda sample: 1 / sample))
+        assert worker_processes() == []
+    finally:
+        gc.enable()

@@ -43,14 +43,38 @@ def test_set_epoch_comes_before_that_epochs_samples_and_after_the_last_ones(exec
         assert torch.cat(list(loader)).unique() == 5
 
 
-def test_loaders_that_share_a_dataset_each_read_it_at_their_own_epoch():
-    dataset = KnowsEpoch(8)
-    training, validation = make_loader(dataset), make_loader(dataset)
+def mark_reset(dataset, epoch, generator):
+    dataset.epoch += 1000
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_loaders_that_share_a_dataset_each_read_it_at_their_own_epoch(threads):
+    dataset = KnowsEpoch(40)
+    training = make_loader(dataset, threads_per_worker=threads, worker_reset_fn=mark_reset)
+    validation = make_loader(torch.utils.data.Subset(dataset, range(8)), threads_per_worker=threads)
     validation.set_epoch(50)
-    assert [(batch.unique().item(), torch.cat(list(validation)).unique().item()) for batch in training] == [
-        (0, 50),
-        (0, 51),
-    ]
+    seen = [(batch.unique().item(), torch.cat(list(validation)).unique().item()) for batch in training]
+    assert seen == [(1000, 50 + number) for number in range(10)]
+
+
+class Grows(Numbers):
+    def set_epoch(self, epoch):
+        self.length = 8 + epoch
+
+
+@pytest.mark.parametrize("execution", QUICK_EXECUTIONS)
+def test_a_set_epoch_that_changes_the_length_is_an_error(execution):
+    with make_loader(Grows(8), **execution) as loader:
+        list(loader)
+        with pytest.raises(FetchError, match=r"had 8 samples.*now has 9"):
+            list(loader)
+
+
+def test_workers_do_not_inherit_the_trainers_autocast():
+    with make_loader(Numbers(4), num_workers=1, transform=lambda _: torch.eye(2) @ torch.eye(2)) as loader:
+        with torch.autocast("cpu"):
+            batch = next(iter(loader))
+        assert batch.dtype == torch.float32
 
 
 class DescribesWorker(Numbers):

@@ -65,7 +65,7 @@ def die_while_replying():
         channel._socket.send(channel._unsent[: len(channel._unsent) // 2])
         kill()
 
-    Channel.flush = send_half
+    Channel._flush = send_half
 
 
 def die_leaving_a_child():
@@ -228,3 +228,23 @@ def test_a_hang_in_a_step_that_was_sought_past_does_not_block_the_run(journal):
         wait_until(journal.lines)
         loader.seek(4)
         assert [batch["index"][0] for batch in loader] == [16, 20]
+
+
+def test_nor_does_it_for_long_without_a_timeout(journal, monkeypatch):
+    monkeypatch.setattr(scheduler, "LONG_WAIT_S", 0.3)
+    with make_loader(Faulty(hang, journal), shuffle=False, num_workers=1, prefetch_factor=4) as loader:
+        next(iter(loader))
+        wait_until(journal.lines)
+        loader.seek(4)
+        assert [batch["index"][0] for batch in loader] == [16, 20]
+
+
+def unavailable():
+    raise ConnectionError("503")
+
+
+def test_pauses_between_retries_do_not_count_against_the_timeout(journal):
+    loader = make_loader(Faulty(unavailable, journal, times=100), num_workers=1, timeout=0.5, io_retries=4)
+    with loader, pytest.raises(FetchError, match="503"):
+        list(loader)
+    assert loader.stats().restarts == 0

@@ -156,3 +156,8 @@ class Forwarding:
 @pytest.mark.parametrize("dataset", [Doubling(Numbers(9), range(3)), Forwarding(Bulk(3))])
 def test_a_wrapper_is_not_passed_by(dataset):
     assert next(iter(make_loader(dataset, shuffle=False))).tolist() == [0, 2, 4]
+
+
+def test_a_stack_of_plain_datasets_keeps_per_sample_seeding():
+    dataset = torch.utils.data.StackDataset(AllRandomness(8), Subset(AllRandomness(9), range(8)))
+    assert epoch_of(dataset, 2) == epoch_of(dataset, 8)

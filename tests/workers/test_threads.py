@@ -4,6 +4,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from planned_fetch.workers.seeding import GlobalStates
 from tests.datasets import AllRandomness, Journaled, Numbers, OwnRandomness, frozen, make_loader, wait_until
@@ -93,3 +94,10 @@ def test_a_draw_by_some_other_thread_is_not_blamed_on_the_dataset():
 
     with make_loader(Numbers(40), shuffle=False, threads_per_worker=2, transform=while_the_bystander_draws) as loader:
         assert torch.cat(list(loader)).tolist() == list(range(40))
+
+
+@pytest.mark.parametrize("make", [lambda _: Image.new("RGB", (200, 200)), lambda _: torch.eye(200).to_sparse()])
+def test_images_and_sparse_tensors_count_towards_the_byte_bound(make):
+    with make_loader(Numbers(40), 1, threads_per_worker=2, transform=make, collate_fn=list) as loader:
+        next(iter(loader))
+        assert loader.stats().bytes_in_flight >= 3 * 200 * 200

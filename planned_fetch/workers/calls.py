@@ -1,0 +1,131 @@
+"""One task's calls into the user's code, each with its own seeds. Errors are left to the caller."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from planned_fetch.planning.hashing import Words
+from planned_fetch.sources.prestacking import Prestacker
+from planned_fetch.sources.routing import Route, Style
+from planned_fetch.workers.board import Desk
+from planned_fetch.workers.reader import Memory, Reader
+from planned_fetch.workers.seeding import Purpose, Seeds, hash_keys, seeds_for_all, seeds_for_each
+from planned_fetch.workers.tasks import Stage, Task
+
+
+@attrs.frozen
+class ReadyBatch:
+    """What `__getitems__` gave. As under torch, the user's own `collate_fn` gets it whatever its type."""
+
+    value: Any
+
+
+@attrs.frozen
+class ColumnBatch:
+    """A batch that a source collated itself, and samples of only the keys that it had to leave apart."""
+
+    collated: dict[str, Any]
+    apart: list[Any]
+
+
+# A list has a sample for each position of the part. The other two stand for the whole task.
+Loaded = list[Any] | ReadyBatch | ColumnBatch
+
+
+class Calls:
+    def __init__(self, reader: Reader, task: Task, memory: Memory) -> None:
+        self._reader, self._task, self._memory = reader, task, memory
+        self._seed, self._transform, self._collate_fn = reader.seed, reader.recipe.transform, reader.recipe.collate_fn
+        self._collates_as_read = task.collate and self._transform is None
+        self._prestacker = None
+        if task.collate and reader.can_prestack:
+            self._prestacker = Prestacker(len(task.indices), memory.allocate)
+
+    def load(self, part: Route, desk: Desk) -> Loaded:
+        desk.show(self._task.id, part.positions[0] if len(part.positions) == 1 else Stage.BULK_READ)
+        if part.style is Style.SOURCE:
+            return self._load_from_source(part, desk)
+        if part.style is Style.GETITEMS:
+            return self._load_together(part, desk)
+        (index,), (position,) = part.indices, part.positions
+        return [self.load_one(part.dataset, index, position)]
+
+    def load_one(self, dataset: Any, index: Any, position: int) -> Any:
+        self._seed(self._read_seeds[position])
+        return self._transformed(dataset[index], position)
+
+    def collate(self, loaded: Loaded) -> Any:
+        if isinstance(loaded, ColumnBatch):
+            return loaded.collated | self.collate(loaded.apart) if loaded.apart else loaded.collated
+        samples = loaded.value if isinstance(loaded, ReadyBatch) else loaded
+        if self._collate_fn is not None:
+            self._seed(seeds_for_all(self.key_hashes, Purpose.COLLATE))
+            return self._collate_fn(samples)
+        if self._prestacker is not None:
+            samples = self._prestacker.ready_to_collate(samples)
+        return self._reader.collate(samples, self._memory.allocate)
+
+    def _load_together(self, part: Route, desk: Desk) -> Loaded:
+        self._seed(seeds_for_all(self.key_hashes[list(part.positions)], Purpose.BULK_READ))
+        samples = part.dataset.__getitems__(list(part.indices))
+        if self._collates_as_read and self._collate_fn is not None and self._reader.has_one_dataset:
+            return ReadyBatch(samples)
+        # Beside a collate_fn of the user's, a tuple is more likely a ready batch's columns than samples.
+        is_ambiguous = isinstance(samples, tuple) and self._collate_fn is not None
+        if is_ambiguous or not (isinstance(samples, Sequence) or hasattr(samples, "shape")):
+            found = f"a {type(samples).__name__}"
+        elif len(samples) != len(part.positions):
+            found = str(len(samples))
+        else:
+            return self._finished(samples, None, part, desk)
+        raise TypeError(
+            f"{type(part.dataset).__name__}.__getitems__ must return a list with one sample for each of the "
+            f"{len(part.positions)} indices, but gave {found}."
+        )
+
+    def _load_from_source(self, part: Route, desk: Desk) -> Loaded:
+        source = part.dataset
+        # The loader has checked its own indices; a Subset's may be negative or out of range.
+        is_checked = source is self._reader.recipe.dataset
+        indices = np.array(part.indices, np.int64) if is_checked else source._checked(part.indices)
+        is_whole_batch = self._collates_as_read and len(indices) == len(self._task.indices)
+        if not is_whole_batch or self._collate_fn is not None or (apart := source._keys_to_finish) is None:
+            return self._finished(source._read_samples(indices), source._finish, part, desk)
+        batch = source._read_batch(indices, apart)
+        samples = [dict(zip(apart, values, strict=True)) for values in zip(*map(batch.get, apart), strict=True)]
+        return ColumnBatch(batch, self._finished(samples, source._finish, part, desk) if apart else [])
+
+    def _finished(self, samples: Any, finish: Any, part: Route, desk: Desk) -> list[Any]:
+        finished = []
+        for position, sample in zip(part.positions, samples, strict=True):
+            desk.show(self._task.id, position)
+            if finish is not None:
+                self._seed(self._read_seeds[position])
+                sample = finish(sample)
+            finished.append(self._transformed(sample, position))
+        return finished
+
+    def _transformed(self, sample: Any, position: int) -> Any:
+        if self._transform is not None:
+            self._seed(self._transform_seeds[position])
+            sample = self._transform(sample)
+        if self._prestacker is not None:
+            sample = self._prestacker.place(sample, position)
+            if self._prestacker.is_idle:
+                self._prestacker = None
+        return sample
+
+    @functools.cached_property
+    def key_hashes(self) -> Words:
+        return hash_keys(self._reader.recipe.seed, self._task.salt, self._task.indices, self._task.draws)
+
+    @functools.cached_property
+    def _read_seeds(self) -> list[Seeds]:
+        return seeds_for_each(self.key_hashes, Purpose.READ)
+
+    @functools.cached_property
+    def _transform_seeds(self) -> list[Seeds]:
+        return seeds_for_each(self.key_hashes, Purpose.TRANSFORM)
