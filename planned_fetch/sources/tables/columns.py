@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import torch
 
 from planned_fetch.planning.keys import Indices
-from planned_fetch.sources.collation import WholeDict, WholeList, allocate_private, collate
+from planned_fetch.sources.collation import TORCH_DTYPES, WholeDict, WholeList, allocate_private, collate
 from planned_fetch.sources.tables.python_values import python_values
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -25,6 +25,7 @@ Column: TypeAlias = "Array | pa.Array"
 # Cells taken from a column: stacked in one tensor, or else a flat list of them.
 Cells: TypeAlias = torch.Tensor | list[Any]
 
+_DTYPES: dict[int, np.dtype[Any]] = {pa.from_numpy_dtype(dtype).id: np.dtype(dtype.name) for dtype in TORCH_DTYPES}
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 _WITH_LONG_OFFSETS = {pa.string().id: pa.large_string(), pa.binary().id: pa.large_binary()}
 
@@ -35,10 +36,7 @@ def number_dtype(kind: pa.DataType) -> np.dtype[Any] | None:
         return number_dtype(kind.storage_type)
     if is_list(kind):
         return number_dtype(kind.value_type)
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
-        dtype: np.dtype[Any] = np.dtype(kind.to_pandas_dtype())
-        return dtype
-    return None
+    return _DTYPES.get(kind.id)
 
 
 def is_list(kind: pa.DataType) -> bool:

@@ -40,6 +40,11 @@ def _exact(scalar: pa.Scalar) -> Any:
         return np.timedelta64(scalar.value, "ns")
     try:
         return scalar.as_py()
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"A text column holds {error.object!r:.60}, which is not UTF-8. Its file is damaged, or was written "
+            "with bytes for text: repair it, or leave the column out of columns=."
+        ) from error
     except (OverflowError, ValueError):
         if pa.types.is_timestamp(kind):
             return np.datetime64(scalar.value, kind.unit)
