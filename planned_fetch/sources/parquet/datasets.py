@@ -58,7 +58,7 @@ class ParquetWindows(Windows):
     """Windows of consecutive frames in Parquet files, such as the episodes of a LeRobot dataset.
 
     The arguments are those of `ParquetRows`, and for the windows those of `PaimonWindows`. An episode may
-    lie in several files, in any order.
+    lie in several files, in any order. A row's id is its position among all the files' rows, before `where`.
     """
 
     files: tuple[Path, ...]
@@ -80,6 +80,7 @@ class ParquetWindows(Windows):
         window_size: int | None = None,
         anchor_columns: str | Sequence[str] | None = None,
         stride: int = 1,
+        anchor_row_ids: Iterable[int] | None = None,
         boundary: str | None = None,
         tail: str | None = None,
         pad_values: Mapping[str, Any] | None = None,
@@ -101,6 +102,7 @@ class ParquetWindows(Windows):
             fps=fps,
             tolerance_s=tolerance_s,
             stride=stride,
+            anchor_row_ids=anchor_row_ids,
             boundary=boundary,
             tail=tail,
             pad_values=pad_values,

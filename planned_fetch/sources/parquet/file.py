@@ -5,6 +5,7 @@ import functools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import attrs
 import pyarrow as pa
@@ -49,15 +50,15 @@ class File:
             self._require_in_range(name, int96.wrapped_year(rows[name], coarse[name]))
         return rows
 
-    def _reopened(self) -> pa.NativeFile:
+    def _reopened(self) -> BinaryIO:
         try:
-            return pa.OSFile(os.fsencode(self.path))
+            return self.path.open("rb")
         except FileNotFoundError:
             raise FileNotFoundError(
                 f"{self.path} was removed or moved after the dataset was opened. {_REMEDY}."
             ) from None
 
-    def _unchanged_footer(self, source: pa.NativeFile) -> Footer:
+    def _unchanged_footer(self, source: BinaryIO) -> Footer:
         status = os.fstat(source.fileno())
         if status.st_size != self.size:
             what = "truncated or rewritten" if status.st_size < self.size else "rewritten"
@@ -81,7 +82,7 @@ class File:
 
 def open_file(path: Path, int96_unit: str | None) -> tuple[File, pa.Schema]:
     """Decodes the footer only."""
-    with pa.OSFile(os.fsencode(path)) as source:
+    with path.open("rb") as source:
         status = os.fstat(source.fileno())
         footer = read_footer(source, path)
         with _blaming(f"The footer of {path}"):
@@ -111,7 +112,7 @@ def _parsed(footer: bytes) -> pq.FileMetaData:
     return pq.read_metadata(pa.BufferReader(footer))
 
 
-def _reader(source: pa.NativeFile, footer: Footer, int96_unit: str) -> pq.ParquetFile:
+def _reader(source: BinaryIO, footer: Footer, int96_unit: str) -> pq.ParquetFile:
     return pq.ParquetFile(
         source,
         metadata=_parsed(footer.data),

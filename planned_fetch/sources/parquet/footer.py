@@ -1,10 +1,11 @@
 """The end of a Parquet file, and the fingerprint that stands for the file in an identity."""
 
 import hashlib
+import os
 from pathlib import Path
+from typing import BinaryIO
 
 import attrs
-import pyarrow as pa
 
 _MAGIC = b"PAR1"
 _TRAILER_BYTES = 8
@@ -22,19 +23,23 @@ class Footer:
     is_exhaustive: bool
 
 
-def read_footer(source: pa.NativeFile, path: Path) -> Footer:
-    size = source.size()
-    trailer = source.read_at(_TRAILER_BYTES, max(size - _TRAILER_BYTES, 0))
+def read_footer(source: BinaryIO, path: Path) -> Footer:
+    def read_at(offset: int, length: int) -> bytes:
+        # Past the file object's buffer, which could still hold what a writer has replaced.
+        return os.pread(source.fileno(), length, offset)
+
+    size = os.fstat(source.fileno()).st_size
+    trailer = read_at(max(size - _TRAILER_BYTES, 0), _TRAILER_BYTES)
     start = size - _TRAILER_BYTES - int.from_bytes(trailer[:4], "little")
     if trailer[4:] != _MAGIC or start < len(_MAGIC):
-        raise ValueError(f"{path} {_fault(source.read_at(32, 0), trailer)}.")
-    data = source.read_at(size - start, start)
+        raise ValueError(f"{path} {_fault(read_at(0, 32), trailer)}.")
+    data = read_at(start, size - start)
     is_exhaustive = start <= _PROBE_COUNT * _PROBE_BYTES
     if is_exhaustive:
-        probes = [source.read_at(start, 0)]
+        probes = [read_at(0, start)]
     else:
         offsets = ((start - _PROBE_BYTES) * number // (_PROBE_COUNT - 1) for number in range(_PROBE_COUNT))
-        probes = [source.read_at(_PROBE_BYTES, offset) for offset in offsets]
+        probes = [read_at(offset, _PROBE_BYTES) for offset in offsets]
     fingerprint = hashlib.sha256(b"".join([size.to_bytes(8, "little"), *probes, data])).hexdigest()
     return Footer(data, fingerprint, is_exhaustive)
 

@@ -1,0 +1,250 @@
+"""Which files are read, in what order, under what identity, and what happens when they change."""
+
+import os
+import shutil
+import struct
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+
+from planned_fetch import CheckpointMismatch, FetchError, PlannedSampleLoader, Planner
+from planned_fetch.sources.parquet import ParquetRows, ParquetWindows
+from planned_fetch.sources.parquet import file as file_module
+from tests.sources.parquet_files import plain, values_of, write
+
+RAW = {"compression": "none", "use_dictionary": False}
+
+
+def write_numbered(folder, *names):
+    return [write(folder / name, {"id": [number]}) for number, name in enumerate(names)]
+
+
+def fixed_bytes(numbers):
+    """A file of one int32 column `id`, spelled out so that no version of a writer can change it."""
+    values = struct.pack(f"<{len(numbers)}i", *numbers)
+
+    def number(value):  # Thrift's compact form.
+        value, digits = 2 * value, []
+        while value >= 128:
+            value, low = divmod(value, 128)
+            digits.append(low + 128)
+        return bytes([*digits, value])
+
+    count, size = number(len(numbers)), number(len(values))
+    page = b"\x15\x00\x15%b\x15%b\x2c\x15%b\x15\x00\x15\x06\x15\x06\x00\x00%b" % (size, size, count, values)
+    total = number(len(page))
+    schema = b"\x19\x2c\x48\x01r\x15\x02\x00\x15\x02\x25\x00\x18\x02id\x00"
+    chunk = b"\x26\x08\x1c\x15\x02\x19\x15\x00\x19\x18\x02id\x15\x00\x16%b\x16%b\x16%b\x26\x08\x00\x00"
+    group = b"\x19\x1c%b\x16%b\x16%b\x00" % (chunk % (count, total, total), total, count)
+    # As some writers do, it gives the whole file 0 rows.
+    footer = b"\x15\x02%b\x16\x00\x19\x1c%b\x00" % (schema, group)
+    return b"PAR1" + page + footer + struct.pack("<i", len(footer)) + b"PAR1"
+
+
+def test_golden_file_order(tmp_path):
+    """Checkpoints depend on this: by the code points of the whole path, with accents composed."""
+    names = ["B", "a b", "a-1", "a/z", "a10", "a9", "f", "z", "e\u0301", "\u00ea"]
+    write_numbered(tmp_path, *(f"{name}.parquet" for name in names))
+    assert values_of(ParquetRows(tmp_path)) == values_of(ParquetRows(tmp_path / "**")) == list(range(10))
+
+
+def test_golden_identity(tmp_path):
+    for part, numbers in [("a", range(3)), ("b", range(40_000))]:
+        (tmp_path / f"part={part}").mkdir()
+        (tmp_path / f"part={part}" / "0.parquet").write_bytes(fixed_bytes(numbers))
+    assert values_of(ParquetRows(tmp_path, where="id < 2 OR id = 39999")) == [0, 1, 0, 1, 39999]
+    assert str(ParquetRows(tmp_path).identity) == "columns=id,part;files=2#fb3e9ca7c898c453;kind=rows;length=40003"
+    assert str(ParquetRows(tmp_path, columns="id", where=pc.field("id") < 2, int96_unit="us").identity) == (
+        "columns=id;files=2#fb3e9ca7c898c453;int96=us;kind=rows;length=4;where=rows#1cf2012f2617e4d3"
+    )
+
+
+def test_a_file_a_list_a_glob_and_a_folder(tmp_path, monkeypatch):
+    first, second, third = write_numbered(tmp_path, "a/[1].parquet", "a/2.PQ", "b/000000_0")
+    monkeypatch.chdir(tmp_path)
+    datasets = [ParquetRows(paths) for paths in (first, [third, "a"], "*/*.parquet", ".", iter([str(second)]), "?")]
+    monkeypatch.chdir("/")
+    assert list(map(values_of, datasets)) == [[0], [2, 1, 0], [0], [1, 0, 2], [1], [1, 0, 2]]
+    assert datasets[3].files == (second, first, third)
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*"])
+def test_what_a_writer_leaves_behind_is_passed_over(tmp_path, pattern):
+    root = tmp_path / ".cache" / "_data"
+    write_numbered(root, "x.parquet", "_temporary/0/x.parquet", ".x.parquet", "_metadata")
+    write(root / "no rows.parquet", {"other": pa.array([], pa.string())})
+    for name, content in [("_SUCCESS", b""), ("x.parquet.crc", b"crc"), ("0.parquet", b""), ("README.md", b"#")]:
+        (root / name).write_bytes(content)
+    assert plain(ParquetRows(root / pattern)[:]) == [{"id": 0}]
+    assert ParquetRows(root / pattern).identity == ParquetRows(root / "x.parquet").identity
+
+
+def test_files_without_rows_give_an_empty_dataset(tmp_path):
+    dataset = ParquetRows(write(tmp_path / "x.parquet", {"id": pa.array([], pa.int8())}))
+    assert (len(dataset), dataset.to_arrow([]).schema.types) == (0, [pa.int8()])
+
+
+def test_hive_partitions_become_columns(tmp_path):
+    root = tmp_path / "lr=0.1"
+    folders = ["month=01/_city=S%C3%A3o%2FPaulo/code=1", "month=12/_city=__HIVE_DEFAULT_PARTITION__/code=01"]
+    files = write_numbered(root, *(f"{folder}/a=b.parquet" for folder in folders))
+    expected = [
+        {"id": 0, "month": 1, "_city": "São/Paulo", "code": "1"},
+        {"id": 1, "month": 12, "_city": None, "code": "01"},
+    ]
+    for paths in (root, files, root / "month=*/*/*/*.parquet"):
+        assert plain(ParquetRows(paths)[:]) == expected
+    assert values_of(ParquetRows(root, columns="code", where="month = 12"), "code") == ["01"]
+
+
+def test_a_stored_column_wins_over_a_partition_of_its_name(tmp_path):
+    write(tmp_path / "id=7" / "x.parquet", {"id": ["007"]})
+    assert values_of(ParquetRows(tmp_path)) == ["007"]
+
+
+def test_paths_that_mean_no_files_or_unclear_ones(tmp_path):
+    (file,) = write_numbered(tmp_path, "plain/x.parquet")
+    write_numbered(tmp_path, "delta/x.parquet", "delta/_delta_log/0.parquet", "loop/x.parquet", "two/a=1/a=2/x.pq")
+    (tmp_path / "loop" / "up").symlink_to(tmp_path / "loop")
+    (tmp_path / "empty.parquet").touch()
+    for paths, error, message in [
+        (tmp_path / "missing", FileNotFoundError, "no file or folder"),
+        (tmp_path / "*.csv", FileNotFoundError, "no Parquet file"),
+        ([], ValueError, "paths is empty"),
+        ("", ValueError, "paths is empty"),
+        ({file}, TypeError, "not set"),
+        ([1], TypeError, "not int"),
+        ([file, file.parent], ValueError, "twice"),
+        ("s3://bucket/key", ValueError, "only local files"),
+        (tmp_path / "delta", ValueError, "Delta Lake"),
+        (tmp_path / "loop", ValueError, "leads to a folder that holds it"),
+        (tmp_path / "two", ValueError, "gives 'a' two values"),
+        (tmp_path / "empty.parquet", ValueError, r"empty \(0 bytes\)"),
+    ]:
+        with pytest.raises(error, match=message):
+            ParquetRows(paths)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:-20], "truncated"),
+        (lambda data: data[:4], "truncated"),
+        (lambda data: b"id,name\n1,a\n", "not a Parquet file"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (lambda data: b"PARE" + data[4:-4] + b"PARE", "encrypted"),
+        (lambda data: b"PAR1" + b"\xff" * 9 + struct.pack("<i", 9) + b"PAR1", "The footer of .* cannot be read"),
+    ],
+)
+def test_an_unreadable_file_is_named_with_its_cause(tmp_path, damage, message):
+    _, bad = write_numbered(tmp_path, "a.parquet", "bad.parquet")
+    bad.write_bytes(damage(bad.read_bytes()))
+    with pytest.raises(ValueError, match=message) as caught:
+        ParquetRows(tmp_path)
+    assert str(bad) in str(caught.value)
+
+
+def test_a_page_that_fails_its_checksum_is_an_error(tmp_path):
+    path = write(tmp_path / "x.parquet", {"id": [b"value"]}, write_page_checksum=True, **RAW)
+    path.write_bytes(path.read_bytes().replace(b"value", b"VALUE"))
+    with pytest.raises(ValueError, match=r"Row group 0 of .*x\.parquet cannot be read.*checksum"):
+        ParquetRows(path)[0]
+
+
+@pytest.mark.parametrize("length", [5, 50_000])
+def test_the_identity_survives_a_copy_and_notices_a_rewrite(tmp_path, length):
+    path = write(tmp_path / "old" / "part=1" / "a.parquet", {"id": np.arange(length)}, **RAW)
+    before = ParquetRows(tmp_path / "old")
+    (tmp_path / "new" / "part=1").mkdir(parents=True)
+    shutil.copyfile(path, tmp_path / "new" / "part=1" / "b.parquet")
+    assert ParquetRows(tmp_path / "new").identity == before.identity
+    (tmp_path / "new" / "part=1").rename(tmp_path / "new" / "part=2")
+    assert ParquetRows(tmp_path / "new").identity != before.identity
+
+    with PlannedSampleLoader(before, Planner(before, global_batch_size=2)) as loader:
+        state = loader.state_dict()
+    # The same size and statistics, so that the footer is the same too.
+    write(path, {"id": np.arange(length)[::-1]}, **RAW)
+    after = ParquetRows(tmp_path / "old")
+    with (
+        PlannedSampleLoader(after, Planner(after, global_batch_size=2)) as loader,
+        pytest.raises(CheckpointMismatch, match="files"),
+    ):
+        loader.load_state_dict(state)
+
+
+def test_the_longest_identity_is_short(tmp_path):
+    group, order, value = "g" * 14, "o" * 13, "v" * 28
+    dataset = ParquetWindows(
+        write(tmp_path / "x.parquet", {group: [0], order: [0], value: [0.5]}),
+        where=pc.field(order) >= 0,
+        int96_unit="us",
+        group_key=group,
+        order_key=order,
+        frame_offsets={value: range(-(10**9), 10**9 + 1, 10**8 // 2)},
+        stride=2**40,
+        boundary="pad",
+        pad_values={value: 0.25},
+    )
+    assert len(str(dataset.identity)) < 330
+
+
+def swap_two_values_in_the_middle(path):
+    """Where no probe of the fingerprint looks."""
+    data, (one, other) = path.read_bytes(), (struct.pack("<q", number) for number in (25_000, 25_001))
+    modified_ns = path.stat().st_mtime_ns
+    path.write_bytes(data.replace(one + other, other + one))
+    os.utime(path, ns=(0, modified_ns + 1))
+
+
+def rewrite_and_keep_the_time(path):
+    modified_ns = path.stat().st_mtime_ns
+    write(path, {"id": np.arange(50_000)[::-1]}, **RAW)
+    os.utime(path, ns=(0, modified_ns))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (Path.unlink, FileNotFoundError, "removed or moved after the dataset was opened"),
+        (lambda path: os.truncate(path, 100), ValueError, "truncated or rewritten: it had .* now has 100"),
+        (lambda path: write(path, {"id": np.arange(60_000)}, **RAW), ValueError, "rewritten: it had"),
+        (rewrite_and_keep_the_time, ValueError, "rewritten"),
+        (swap_two_values_in_the_middle, ValueError, "written to: its modification time"),
+    ],
+)
+def test_a_file_that_changes_after_opening_gives_no_other_data(tmp_path, change, error, message):
+    path = write(tmp_path / "x.parquet", {"id": np.arange(50_000)}, **RAW)
+    dataset = ParquetRows(path)
+    change(path)
+    with pytest.raises(error, match=message):
+        dataset[0]
+    with (
+        PlannedSampleLoader(dataset, Planner(dataset, global_batch_size=2), num_workers=1) as loader,
+        pytest.raises(FetchError, match=message),
+    ):
+        next(iter(loader))
+
+
+def test_a_file_that_changes_during_a_read_gives_no_other_data(tmp_path, monkeypatch):
+    path = write(tmp_path / "x.parquet", {"id": [1, 2]}, **RAW)
+    dataset, read_group = ParquetRows(path), file_module._read_group
+
+    def overtaken(*arguments):
+        write(path, {"id": [2, 1]}, **RAW)
+        return read_group(*arguments)
+
+    monkeypatch.setattr(file_module, "_read_group", overtaken)
+    with pytest.raises(ValueError, match="has changed since the dataset was opened"):
+        dataset[0]
+
+
+def test_a_new_file_and_a_new_time_on_a_small_one_change_nothing(tmp_path):
+    (path,) = write_numbered(tmp_path, "b.parquet")
+    dataset = ParquetRows(tmp_path)
+    write(tmp_path / "a.parquet", {"id": [9]})
+    os.utime(path, (1, 1))
+    assert values_of(dataset) == [0]
