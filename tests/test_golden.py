@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
-from planned_fetch import PlannedSampleLoader, Planner, SampleKey, rng
+from planned_fetch import DataLoader, PlannedSampleLoader, Planner, SampleKey, rng
 from tests.datasets import Numbers, make_loader
 
 ORDERS = [
@@ -106,8 +106,7 @@ def step_of_h(state, value):
     return z ^ z >> 31
 
 
-def index_at(position, size, seed, epoch):
-    key = h(1, seed, epoch)
+def index_at(position, size, key):
     if size <= 1024:
         return sorted(range(size), key=lambda index: step_of_h(key, index))[position]
     side = next(side for side in range(math.isqrt(size) // 2 * 2, size, 2) if side * side >= size)
@@ -124,7 +123,40 @@ def index_at(position, size, seed, epoch):
 
 @pytest.mark.parametrize(("size", "seed", "epoch", "first"), ORDERS)
 def test_the_documented_order(size, seed, epoch, first):
-    assert [index_at(position, size, seed, epoch) for position in range(len(first))] == first
+    assert [index_at(position, size, h(1, seed, epoch)) for position in range(len(first))] == first
+
+
+@pytest.mark.parametrize(
+    ("sampler", "settings", "index_of"),
+    [
+        (
+            torch.utils.data.SubsetRandomSampler([9, 1, 4, 6]),
+            "num_samples=4;sampler_indices=#94b1eb872b69d0ec",
+            lambda p: [9, 1, 4, 6][index_at(p, 4, h(5, 7, 3, 0))],
+        ),
+        (
+            torch.utils.data.RandomSampler(range(10), num_samples=25),
+            "num_samples=25;sampler_indices=0..9",
+            lambda p: index_at(p % 10, 10, h(5, 7, 3, p // 10)),
+        ),
+        (
+            torch.utils.data.RandomSampler(range(10), replacement=True),
+            "num_samples=10;replacement=True;sampler_indices=0..9",
+            lambda p: h(6, 7, 3, p) % 10,
+        ),
+        (
+            torch.utils.data.WeightedRandomSampler([1, 0, 3], 20),
+            "num_samples=20;replacement=True;sampler_indices=0..2;weights=#4f4ccff123c5f7e0",
+            lambda p: 0 if ((h(6, 7, 3, p) >> 11) + 1) / 2**53 <= 0.25 else 2,
+        ),
+    ],
+)
+def test_the_documented_samplers(sampler, settings, index_of):
+    loader, count = DataLoader(Numbers(10), 100, sampler=sampler, seed=7), len(sampler)
+    assert loader.planner.plan(3).keys == [SampleKey(index_of(p), 3 * count + p) for p in range(count)]
+    assert (
+        loader.state_dict()["plan"].replace(";shuffle=True", "") == f"drop_last=False;global_batch_size=100;{settings}"
+    )
 
 
 def draws(*_):

@@ -143,7 +143,7 @@ class Run:
             start, wait_s = self.checkpoint(), self.agreement_timeout_s
             seed = agree(share, start, options, seed_is_free=self.seed_is_free, wait_s=wait_s)
             self.replan(replanned(self.required_planner(), seed=seed))
-        elif self.seed_is_free and share.world_size > 1:
+        elif self.seed_is_free and share.world_size > 1 and self.required_planner().shuffle:
             raise ValueError(
                 "This loader is sharded, but it cannot reach the other ranks to share the seed that it drew. "
                 "Pass the same seed= on every rank, or process_group= in place of rank and world_size."

@@ -83,7 +83,8 @@ def test_changing_the_import_gives_exact_resume_at_every_step(name):
 
 
 def test_checkpoints_tell_samplers_apart():
-    samplers = [make().get("sampler") for make in SHUFFLING.values()][1:-1] + [
+    samplers = [
+        *[make().get("sampler") for make in SHUFFLING.values()][1:-1],
         data.SubsetRandomSampler([9, 1, 1, 4, 6, 3]),
         data.WeightedRandomSampler(np.arange(10) + 1, 14),
     ]

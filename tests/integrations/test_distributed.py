@@ -53,7 +53,7 @@ def disagreements(rank):
 
     def resumed_on_one_rank():
         loader = make_loader(Numbers(12))
-        loader.seek(odd)
+        loader.seek(int(odd))
         return loader
 
     def by_hand():

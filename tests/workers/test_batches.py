@@ -41,7 +41,7 @@ COLLATABLE = {
     "large": lambda i: {"a": np.full(BIG, i, "f4"), "t": (torch.full((BIG,), i).bfloat16(), i), "b": np.full(BIG, -i)},
     "large, channels last": lambda i: (torch.arange(3 * BIG).reshape(200, 100, 3) + i).permute(2, 0, 1),
     "large, dtype changes": lambda i: {"a": np.full(BIG, i, "f4" if i % 4 < 2 else "f8"), "b": np.full(BIG, i)},
-    "large, then a tensor": lambda i: torch.full((BIG,), i) if i % 2 else np.full(BIG, i),
+    "large, then a tensor": lambda i: torch.full((BIG,), i) if i in (1, 2, 5) else np.full(BIG, i),
     "nested": lambda i: {
         "pair": Pair(i, [np.ones(2), {"x": 1.0}]),
         "ordered": collections.OrderedDict(b=i, a=np.ones(BIG)),
