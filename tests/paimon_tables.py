@@ -53,6 +53,12 @@ def append(table, rows: pa.Table) -> None:
     commit.close()
 
 
+def alter(warehouse: Path, *changes):
+    """The table after these changes of its schema."""
+    catalog_at(warehouse).alter_table(NAME, list(changes))
+    return open_table(warehouse)
+
+
 def write_table(warehouse: Path, rows: pa.Table, options: Mapping[str, str] | None = None, *, commits: int = 1, **keys):
     """A plain pypaimon table that holds `rows`, in about equal commits."""
     table = create_table(warehouse, rows.schema, options, **keys)

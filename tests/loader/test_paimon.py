@@ -316,7 +316,7 @@ def test_a_truncated_blob_is_blamed_on_its_sample(tmp_path, open_dataset, adapte
         with pytest.raises(FetchError, match="truncated") as failure:
             list(loader)
         assert (failure.value.key, failure.value.step, loader.state_dict()["step"]) == (key, step, step)
-        assert isinstance(failure.value.__cause__, OSError)
+        assert isinstance(failure.value.__cause__, ValueError)
 
         path.write_bytes(intact)
         assert_same(list(loader), expected[step:])

@@ -21,6 +21,7 @@ from tests.paimon_tables import episodes, image_of, write_multimodal, write_tabl
 from tests.sources.comparing import assert_same, decodes, values_of
 
 BLOCK_BYTES = 100 * 8
+RECORD_FRAMING_BYTES = 16
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +111,7 @@ def test_only_the_blobs_needed_are_read_and_each_once(frames):
     with mock.patch.object(os, "pread", wraps=os.pread) as pread:
         dataset.__getitems__([0, 1, 1])
     lengths = [call.args[1] for call in pread.call_args_list]
-    assert sorted(lengths) == [len(image_of(code)) for code in (1, 2, 3)]
+    assert sorted(lengths) == [len(image_of(code)) + RECORD_FRAMING_BYTES for code in (1, 2, 3)]
     assert psutil.Process().num_fds() <= open_files
 
 
@@ -125,7 +126,7 @@ def test_a_truncated_blob_file_is_an_error(tmp_path):
     assert dataset[2]["image"] == image_of(2)
     path = next(tmp_path.rglob("*.blob"))
     os.truncate(path, path.read_bytes().index(image_of(2)) + 5)
-    with pytest.raises(OSError, match=r"gave 5 bytes .* needs 24\. The file is truncated"):
+    with pytest.raises(ValueError, match=r"gave 9 bytes .* needs 40\. The file is truncated"):
         dataset[2]
 
 
@@ -152,5 +153,5 @@ def test_remote_requests_are_concurrent_and_merge_only_neighbours():
 
 
 def test_a_short_remote_read_is_an_error():
-    with pytest.raises(OSError, match="gave 2 bytes"):
+    with pytest.raises(ValueError, match="gave 2 bytes"):
         read_remote([ByteRange("a", 0, 3)], lambda *request: b"xy", parallelism=1)

@@ -5,18 +5,12 @@ import sys
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from pypaimon.schema.data_types import AtomicType
-from pypaimon.schema.schema_change import SchemaChange
 
 from planned_fetch import PaimonRows, PaimonWindows
 from tests.paimon_tables import (
     EVOLVING,
-    NAME,
-    catalog_at,
     create_table,
     episodes,
-    open_table,
-    write_multimodal,
     write_table,
 )
 from tests.sources.comparing import values_of
@@ -76,70 +70,17 @@ def test_without_pypaimon_only_opening_a_table_fails():
     assert result.stderr.endswith("pip install 'planned-fetch[paimon]'\n")
 
 
-def test_a_primary_key_table(tmp_path):
-    table = write_table(tmp_path, episodes([2]), {"bucket": "1"}, primary_keys=["reward"])
-    with pytest.raises(ValueError, match="is a primary-key table"):
-        PaimonRows(table)
+def test_an_incremental_scan(table):
+    with pytest.raises(ValueError, match="has the option incremental-between-timestamp"):
+        PaimonRows(table.copy({"incremental-between-timestamp": "0,1"}))
 
 
-@pytest.mark.parametrize(
-    ("option", "value"),
-    [("query-auth.enabled", "true"), ("incremental-between-timestamp", "0,1"), ("scan.fallback-branch", "b")],
-)
-def test_options_that_change_the_rows(table, option, value):
-    with pytest.raises(ValueError, match=option):
-        PaimonRows(table.copy({option: value}))
-
-
-@pytest.mark.parametrize(
-    ("kind", "options", "message"),
-    [
-        (pa.list_(pa.large_binary()), {}, "BLOBs inside an array"),
-        (pa.map_(pa.string(), pa.large_binary()), {}, "BLOBs inside an array, a map"),
-        (pa.large_binary(), {"blob-descriptor-field": "media"}, "BLOBs stored outside the table"),
-        (pa.large_binary(), {"blob-view-field": "media"}, "BLOB views"),
-        (pa.large_binary(), {"video-frame-field": "media"}, "video frames"),
-    ],
-)
-def test_unsupported_columns_are_refused_only_when_read(tmp_path, kind, options, message):
-    table = write_table(tmp_path, pa.table({"id": [7], "media": pa.array([None], kind)}), EVOLVING | options)
-    with pytest.raises(ValueError, match=f"'media' holds {message}"):
+def test_blob_views_are_refused_only_when_read(tmp_path):
+    rows = pa.table({"id": [7], "media": pa.array([None], pa.large_binary())})
+    table = write_table(tmp_path, rows, EVOLVING | {"blob-view-field": "media"})
+    with pytest.raises(ValueError, match="'media' holds BLOB views"):
         PaimonRows(table)
     assert values_of(PaimonRows(table, columns="id"), "id") == [7]
-
-
-def test_a_column_whose_type_was_narrowed(tmp_path):
-    write_table(tmp_path, episodes([1, 1, 1]))
-    catalog_at(tmp_path).alter_table(NAME, [SchemaChange.update_column_type("reward", AtomicType("TINYINT"))])
-    with pytest.raises(ValueError, match="'reward' was changed: some files hold int32, and the schema says int8"):
-        PaimonRows(open_table(tmp_path), columns="task", where="reward > 0")
-
-
-def test_a_renamed_column_of_a_data_evolution_table(tmp_path):
-    write_multimodal(tmp_path, episodes([2])).update("reward = 1", {"task": "updated"})
-    catalog_at(tmp_path).alter_table(NAME, [SchemaChange.rename_column("task", "goal")])
-    table = open_table(tmp_path)
-    with pytest.raises(ValueError, match=r"'goal' was renamed from 'task'.* schema_id=0"):
-        PaimonRows(table)
-    assert values_of(PaimonRows(table, schema_id=0), "task") == ["task 0", "updated"]
-    assert values_of(PaimonRows(table, columns="reward"), "reward") == [0, 1]
-
-
-def test_a_column_that_was_dropped_and_added_again(tmp_path):
-    write_multimodal(tmp_path, episodes([2])).update("reward = 1", {"task": "updated"})
-    for change in (SchemaChange.drop_column("task"), SchemaChange.add_column("task", AtomicType("STRING"))):
-        catalog_at(tmp_path).alter_table(NAME, [change])
-    with pytest.raises(ValueError, match="'task' was given another column's name"):
-        PaimonRows(open_table(tmp_path))
-
-
-def test_an_update_of_a_rolled_blob_file(tmp_path):
-    rows = episodes([6, 6], images=True)
-    table = write_multimodal(tmp_path, rows, {"blob.target-file-size": "150 b"})
-    assert values_of(PaimonRows(table), "image") == rows["image"].to_pylist()
-    table.update("reward = 104", {"image": b"updated"})
-    with pytest.raises(ValueError, match=r"'image' was updated in .* could ignore the update"):
-        PaimonRows(table)
 
 
 def test_a_file_with_other_rows_than_its_manifest_says(tmp_path):
@@ -151,7 +92,7 @@ def test_a_file_with_other_rows_than_its_manifest_says(tmp_path):
     data = path.read_bytes()
     footer = int.from_bytes(data[-8:-4], "little") + 8
     path.write_bytes(data[:-footer].ljust(size - footer, b"\0") + data[-footer:])
-    with pytest.raises(OSError, match=r"gave 2 rows, but snapshot 1 of default\.samples has 3"):
+    with pytest.raises(ValueError, match=r"gave 2 rows, but snapshot 1 of default\.samples has 3"):
         dataset[0]
 
 

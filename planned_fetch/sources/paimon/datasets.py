@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from planned_fetch.sources.tables.conditions import Condition
+from planned_fetch.sources.tables.names import selected_columns
 from planned_fetch.sources.tables.rows import Rows
 from planned_fetch.sources.tables.table import DEFAULT_CACHE_BYTES
 from planned_fetch.sources.tables.transforms import Transform
@@ -11,10 +13,35 @@ from planned_fetch.sources.tables.window_settings import window_settings
 from planned_fetch.sources.tables.windows import Windows
 
 if TYPE_CHECKING:
+    from planned_fetch.sources.paimon.pinning import Pin
     from planned_fetch.sources.paimon.snapshot import Snapshot
 
 
-class PaimonRows(Rows):
+class _Pinned:
+    """What a dataset offers of its snapshot."""
+
+    _pin: "Pin"
+
+    @property
+    def snapshot_id(self) -> int:
+        return int(self._pin.snapshot.id)
+
+    def tag_snapshot(self, name: str) -> None:
+        """Give the snapshot a tag, so that expiry spares its files. Nothing else here writes to the table.
+
+        Every rank may call it, and again after a restart. A tag that is on another snapshot is never moved.
+        """
+        from planned_fetch.sources.paimon.lifetime import tag_snapshot
+
+        tag_snapshot(self._pin, name)
+
+    def _open(self, table: Any, columns: Sequence[str], where: Condition | None, blob_parallelism: int) -> "Snapshot":
+        from planned_fetch.sources.paimon.snapshot import Snapshot
+
+        return Snapshot(self._pin, table, [*columns, *(where.columns if where else ())], blob_parallelism)
+
+
+class PaimonRows(_Pinned, Rows):
     """The rows of one snapshot of a Paimon table, each a dict. Numeric columns are tensors.
 
     Args:
@@ -30,8 +57,6 @@ class PaimonRows(Rows):
         blob_parallelism: The most BLOB requests that one read sends to remote storage at once.
     """
 
-    snapshot_id: int
-
     def __init__(
         self,
         table: Any,
@@ -46,19 +71,19 @@ class PaimonRows(Rows):
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         blob_parallelism: int = 64,
     ) -> None:
-        snapshot = _open_snapshot(table, snapshot_id, tag, schema_id, blob_parallelism)
-        self.snapshot_id = snapshot.id
+        self._pin = _pin(table, snapshot_id, tag, schema_id)
+        columns, condition = selected_columns(columns, self._pin.schema.names), self._pin.condition(where)
         super().__init__(
-            snapshot,
+            self._open(table, columns, condition, blob_parallelism),
             columns=columns,
-            where=snapshot.condition(where),
+            where=condition,
             column_transforms=column_transforms,
             adapter=adapter,
             cache_bytes=cache_bytes,
         )
 
 
-class PaimonWindows(Windows):
+class PaimonWindows(_Pinned, Windows):
     """Windows of consecutive frames in one snapshot of a Paimon table. Numeric columns are tensors.
 
     The samples, and their indices, are those of pypaimon's `to_contiguous_window_dataset` with the same
@@ -73,12 +98,11 @@ class PaimonWindows(Windows):
         window_size: Instead of offsets, this many frames from the anchor on, and a single mask.
         anchor_columns: With `window_size`, the columns that have only the anchor's frame.
         stride: The distance between anchors, counted from each group's first frame.
+        anchor_row_ids: Instead of a stride, the rows to anchor at, in this order. Other rows remain as context.
         boundary: For a window that reaches outside its group: "drop" (the default), "pad" or "error".
         tail: With `window_size`, another name for `boundary`.
         pad_values: For some columns, the cell to pad with. The others repeat their nearest frame.
     """
-
-    snapshot_id: int
 
     def __init__(
         self,
@@ -98,6 +122,7 @@ class PaimonWindows(Windows):
         window_size: int | None = None,
         anchor_columns: str | Sequence[str] | None = None,
         stride: int = 1,
+        anchor_row_ids: Iterable[int] | None = None,
         boundary: str | None = None,
         tail: str | None = None,
         pad_values: Mapping[str, Any] | None = None,
@@ -106,10 +131,9 @@ class PaimonWindows(Windows):
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         blob_parallelism: int = 64,
     ) -> None:
-        snapshot = _open_snapshot(table, snapshot_id, tag, schema_id, blob_parallelism)
-        self.snapshot_id = snapshot.id
+        self._pin = _pin(table, snapshot_id, tag, schema_id)
         settings = window_settings(
-            snapshot.schema,
+            self._pin.schema,
             columns=columns,
             group_key=group_key,
             order_key=order_key,
@@ -123,25 +147,27 @@ class PaimonWindows(Windows):
             boundary=boundary,
             tail=tail,
             pad_values=pad_values,
+            anchor_row_ids=anchor_row_ids,
         )
+        condition = self._pin.condition(where)
+        snapshot = self._open(table, [group_key, order_key, *settings.offsets], condition, blob_parallelism)
         super().__init__(
             snapshot,
             settings,
-            where=snapshot.condition(where),
+            row_id_column=snapshot.row_id_column,
+            where=condition,
             column_transforms=column_transforms,
             adapter=adapter,
             cache_bytes=cache_bytes,
         )
 
 
-def _open_snapshot(
-    table: Any, snapshot_id: int | None, tag: str | None, schema_id: int | None, blob_parallelism: int
-) -> "Snapshot":
+def _pin(table: Any, snapshot_id: int | None, tag: str | None, schema_id: int | None) -> "Pin":
     if find_spec("pypaimon") is None:
         raise ImportError(
             "Reading Paimon tables needs pypaimon, from the extra `paimon`: pip install 'planned-fetch[paimon]'",
             name="pypaimon",
         )
-    from planned_fetch.sources.paimon.snapshot import Snapshot
+    from planned_fetch.sources.paimon.pinning import pin
 
-    return Snapshot(table, snapshot_id, tag, schema_id, blob_parallelism)
+    return pin(table, snapshot_id, tag, schema_id)

@@ -1,20 +1,33 @@
 """All that we import from pypaimon, or use of its private parts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 from pypaimon.common.predicate import Predicate
+from pypaimon.common.uri_reader import UriReaderFactory
+from pypaimon.deletionvectors.apply_deletion_vector_reader import ApplyDeletionVectorReader
+from pypaimon.deletionvectors.deletion_vector import DeletionVector
 from pypaimon.filesystem.local_file_io import LocalFileIO
+from pypaimon.read.interval_partition import IntervalPartition
+from pypaimon.read.merge_engine_support import check_supported
+from pypaimon.read.query_auth_split import QueryAuthSplit
+from pypaimon.read.reader.format_blob_reader import FormatBlobReader
+from pypaimon.read.reader.iface.record_batch_reader import _polars_arrow_array
 from pypaimon.read.split import DataSplit
+from pypaimon.read.split_read import MergeFileSplitRead
+from pypaimon.read.table_scan import authorize
 from pypaimon.schema.data_types import PyarrowFieldParser
 from pypaimon.snapshot.time_travel_util import TimeTravelUtil
 from pypaimon.table.file_store_table import FileStoreTable
-from pypaimon.table.row.blob import BlobDescriptor
+from pypaimon.table.row.blob import Blob, BlobDescriptor
 from pypaimon.table.special_fields import SpecialFields
 from pypaimon.utils.range_helper import RangeHelper
+from pypaimon.write.blob_format_writer import crc_backend
 
-from planned_fetch.sources.tables.blobs import ByteRange
+ROW_ID: str = SpecialFields.ROW_ID.name
+# Several times as fast as zlib's, where pypaimon has found a library for it.
+crc32: Callable[[bytes | memoryview], int] = crc_backend.crc32
 
 _READ_OPTIONS = {
     "blob-as-descriptor": "true",
@@ -55,44 +68,132 @@ def pinned_table(table: Any, snapshot: Any, schema: Any) -> Any:
     return detached._copy_with_snapshot(snapshot)
 
 
+def restrictions_on(table: Any, fields: Sequence[Any]) -> Any:
+    """The row filter and masks that the table's catalog puts on a read of these fields. None if neither."""
+    return authorize(table, table.catalog_environment.table_query_auth(table.options, table.identifier), fields)
+
+
+def require_known_merge(table: Any) -> None:
+    """Raises `NotImplementedError` for merge options that pypaimon does not have."""
+    check_supported(table)
+
+
 def arrow_schema(fields: Sequence[Any]) -> pa.Schema:
     return PyarrowFieldParser.from_paimon_schema(fields)
 
 
-def blocks_of(split: Any, *, by_row_id: bool) -> list[Any]:
-    """A split for each file, or for each group of files that hold columns of the same rows."""
-    if by_row_id:
-        groups = RangeHelper(lambda file: file.non_null_row_id_range()).merge_overlapping_ranges(split.files)
-    else:
-        groups = [[file] for file in split.files]
-    deletions = dict(zip(map(id, split.files), split.data_deletion_files or (), strict=False))
-    return [
-        DataSplit(
-            files=files,
-            partition=split.partition,
-            bucket=split.bucket,
-            raw_convertible=len(files) == 1,
-            data_deletion_files=[deletions[id(file)] for file in files] if deletions else None,
-            snapshot_id=split.snapshot_id,
-        )
-        for files in groups
-    ]
+def arrow_type(kind: Any) -> pa.DataType:
+    return PyarrowFieldParser.from_paimon_type(kind)
 
 
-def decode(table: Any, block: Any, columns: Sequence[str]) -> pa.Table:
+def planned_splits(table: Any) -> list[Any]:
+    """With the files that some primary-key tables hide until a compaction."""
+    scan = table.new_read_builder().new_scan()
+    scan.file_scanner.skip_level0 = False
+    return list(scan.plan().splits())
+
+
+def split_of(files: Sequence[Any], deletions: Sequence[Any], like: Any, *, is_raw: bool) -> Any:
+    """A split in the partition and bucket of `like`. A raw one needs no merging."""
+    return DataSplit(
+        files=list(files),
+        partition=like.partition,
+        bucket=like.bucket,
+        raw_convertible=is_raw,
+        data_deletion_files=list(deletions) if any(deletions) else None,
+        snapshot_id=like.snapshot_id,
+    )
+
+
+def with_deletions(split: Any) -> list[tuple[Any, Any]]:
+    """Each file, and the place of its deletion vector or None."""
+    return list(zip(split.files, split.data_deletion_files or [None] * len(split.files), strict=True))
+
+
+def overlapping_in_row_ids(files: Sequence[Any]) -> list[list[Any]]:
+    return list(RangeHelper(lambda file: file.non_null_row_id_range()).merge_overlapping_ranges(files))
+
+
+def overlapping_in_keys(files: Sequence[Any]) -> list[list[Any]]:
+    """Groups in the order of their keys, each in the order of its files' first keys."""
+    partition = IntervalPartition(list(files))
+    places = {file.file_name: place for place, file in enumerate(partition.files)}
+    groups = [[file for run in section for file in run.files] for section in partition.partition()]
+    return [sorted(group, key=lambda file: places[file.file_name]) for group in groups]
+
+
+def decode(table: Any, block: Any, columns: Sequence[str], restrictions: Any = None) -> pa.Table:
     # By field, since a projection by name would take the dot in "observation.state" for a path.
     fields = [field for field in table.fields if field.name in columns]
     written = {name for file in block.files for name in file.write_cols or ()}
-    if table.options.data_evolution_enabled() and written.isdisjoint(columns):
-        # Asked only for columns that were added after a block was written, pypaimon returns no rows.
+    # Asked only for columns that were added after a block was written, pypaimon returns no rows.
+    if ROW_ID in columns or (table.options.data_evolution_enabled() and written.isdisjoint(columns)):
         fields.append(SpecialFields.ROW_ID)
     reader = table.new_read_builder().with_read_type(fields).new_read()
-    return reader.to_arrow([block], parallelism=1).select(columns)
+    if table.primary_keys and not block.raw_convertible:
+        _merge_without_polars(reader)
+    split = block if restrictions is None else QueryAuthSplit(block, restrictions)
+    return reader.to_arrow([split], parallelism=1).select(columns)
 
 
-def byte_range(reference: bytes) -> ByteRange:
-    descriptor = BlobDescriptor.deserialize(reference)
-    return ByteRange(descriptor.uri, descriptor.offset, descriptor.length)
+def versions_in(table: Any, block: Any, fields: Sequence[Any]) -> Iterator[pa.Table]:
+    """For each file of a primary-key table, its undeleted records: key, sequence number, kind and `fields`."""
+    read = MergeFileSplitRead(table, None, list(fields), block, row_tracking_enabled=False)
+    schema = pa.schema([(field.name, arrow_type(field.type)) for field in read.read_fields])
+    for file, deletions in with_deletions(block):
+        reader = read.file_reader_supplier(file, True, read._get_final_read_data_fields(), False)
+        try:
+            if deletions is not None:
+                reader = ApplyDeletionVectorReader(reader, DeletionVector.read(table.file_io, deletions))
+            batches = [pa.record_batch(batch.columns, schema=schema) for batch in iter(reader.read_arrow_batch, None)]
+        finally:
+            reader.close()
+        yield pa.Table.from_batches(batches, schema)
+
+
+def _merge_without_polars(reader: Any) -> None:
+    """pypaimon gets a merge's rows through polars, which deadlocks after a fork and drops nanoseconds."""
+    build = reader._build_split_read
+
+    def tuples_of(batch: pa.RecordBatch | None) -> Iterator[tuple[Any, ...]] | None:
+        if batch is None:
+            return None
+        # Its aggregates expect a map as polars would give it.
+        return zip(*(_polars_arrow_array(column).to_pylist() for column in batch.columns), strict=True)
+
+    def build_split_read(*arguments: Any, **keywords: Any) -> Any:
+        read = build(*arguments, **keywords)
+        supply = read.file_reader_supplier
+
+        def file_reader(*arguments: Any, **keywords: Any) -> Any:
+            batches = supply(*arguments, **keywords)
+            batches.tuple_iterator = lambda: tuples_of(batches.read_arrow_batch())
+            return batches
+
+        read.file_reader_supplier = file_reader
+        return read
+
+    reader._build_split_read = build_split_read
+
+
+def descriptor_of(reference: bytes) -> Any:
+    """Has `uri`, `offset` and `length`, and for a video's frame `frame_index`."""
+    return BlobDescriptor.deserialize(reference)
+
+
+def records_in(table: Any, path: str, column: str) -> list[tuple[int, int]]:
+    """The offset and the length of each record of a BLOB file, from the file's index."""
+    reader = FormatBlobReader(table.file_io, path, [column], table.fields, None, blob_as_descriptor=True)
+    reader.close()
+    return [record for record in zip(reader.blob_offsets, reader.blob_lengths, strict=True) if record[1] > 0]
+
+
+def read_outside(file_io: Any, reference: bytes) -> bytes:
+    """A BLOB that may be in other storage than its table."""
+    blob = Blob.from_descriptor_bytes(reference, file_io, UriReaderFactory.from_file_io(file_io))
+    # Not to_data(), which turns every error into an OSError.
+    with blob.new_input_stream() as stream:
+        return bytes(stream.read())
 
 
 def local_paths(file_io: Any) -> Callable[[str], str] | None:

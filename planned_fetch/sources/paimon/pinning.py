@@ -1,9 +1,55 @@
 """Which snapshot, and which schema, the arguments of a dataset mean."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import attrs
+import pyarrow as pa
+
 from planned_fetch.arguments import integer_in
-from planned_fetch.sources.paimon import library
+from planned_fetch.sources.paimon import library, refusals
+from planned_fetch.sources.paimon.predicates import condition_from
+from planned_fetch.sources.tables.conditions import Condition
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Pin:
+    """A snapshot and a schema, before any manifest is read."""
+
+    # A table that reads just those.
+    table: Any
+    snapshot: Any
+    # The tag that the snapshot was chosen by.
+    tag: str | None
+    schema: pa.Schema
+
+    @property
+    def name(self) -> str:
+        return f"snapshot {self.snapshot.id} of {self.table.identifier.get_full_name()}"
+
+    @property
+    def blob_columns(self) -> frozenset[str]:
+        return frozenset(field.name for field in self.schema if refusals.blob_depth(field.type) is not None)
+
+    def fields(self, columns: Sequence[str]) -> list[Any]:
+        return [field for field in self.table.fields if field.name in columns]
+
+    def condition(self, where: Any) -> Condition | None:
+        condition = condition_from(where, self.schema)
+        if condition is not None and (blobs := sorted(condition.columns & self.blob_columns)):
+            raise ValueError(f"where= cannot test the BLOB columns {blobs}. Filter on other columns.")
+        return condition
+
+
+def pin(table: Any, snapshot_id: int | None, tag: str | None, schema_id: int | None) -> Pin:
+    table = library.plain_table(table)
+    refusals.require_one_snapshot(table)
+    snapshot, schema = resolve(table, snapshot_id, tag, schema_id)
+    pinned = library.pinned_table(table, snapshot, schema)
+    refusals.require_known_merge(pinned)
+    if tag is None and snapshot_id is None:
+        tag = table.options.scan_tag_name()
+    return Pin(table=pinned, snapshot=snapshot, tag=tag, schema=library.arrow_schema(schema.fields))
 
 
 def resolve(table: Any, snapshot_id: int | None, tag: str | None, schema_id: int | None) -> tuple[Any, Any]:
@@ -40,14 +86,14 @@ def _numbered(table: Any, snapshot_id: int) -> Any:
     if snapshot is not None:
         return snapshot
     # A tag keeps its snapshot readable after that has expired.
-    for tagged in _tags(table).values():
+    for tagged in tags_of(table).values():
         if tagged.id == snapshot_id:
             return tagged.trim_to_snapshot()
     latest = table.snapshot_manager().get_latest_snapshot()
     raise ValueError(
         f"The table {table.identifier.get_full_name()} has no snapshot {snapshot_id}; its latest is "
         f"{latest.id if latest else 'none'}. It has expired, was rolled back or never existed. "
-        "Tag a snapshot to keep it from expiring."
+        "dataset.tag_snapshot(name) keeps a snapshot from expiring."
     )
 
 
@@ -58,12 +104,12 @@ def _tagged(table: Any, tag: str) -> Any:
     if tagged is None:
         raise ValueError(
             f"The table {table.identifier.get_full_name()} has no tag {tag!r}; "
-            f"its tags are {list(_tags(table))!r:.200}."
+            f"its tags are {list(tags_of(table))!r:.200}."
         )
     return tagged.trim_to_snapshot()
 
 
-def _tags(table: Any) -> dict[str, Any]:
+def tags_of(table: Any) -> dict[str, Any]:
     tags = table.tag_manager()
     names = sorted(tags.list_tags()) if table.file_io.exists(tags.tag_directory()) else []
     return {name: tagged for name in names if (tagged := tags.get(name)) is not None}

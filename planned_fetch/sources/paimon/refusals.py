@@ -1,108 +1,105 @@
 """Tables and columns that we cannot read, or that pypaimon's reader would get wrong without saying so."""
 
 import itertools
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from planned_fetch.sources.paimon import library
+from planned_fetch.sources.paimon import casts, library
+from planned_fetch.sources.paimon.blocks import holds, looks_stale
 
 # Each makes a scan return other rows than one snapshot's.
 _OTHER_ROWS = (
     "incremental-between",
     "incremental-between-timestamp",
     "scan.creation-time-millis",
-    "scan.fallback-branch",
     "scan.file-creation-time-millis",
 )
-# The changes of type that leave every value as it was.
-_WIDENINGS = (("int8", "int16", "int32", "int64"), ("float", "double"))
 _REMEDY = "Leave it out of columns= and where="
 
 
-def require_supported_table(table: Any) -> None:
-    name = table.identifier.get_full_name()
-    if table.primary_keys:
-        raise ValueError(f"{name} is a primary-key table, which is not supported. Use an append table.")
-    if table.options.query_auth_enabled:
-        raise ValueError(f"{name} has query authorization (query-auth.enabled), which is not supported.")
+def require_one_snapshot(table: Any) -> None:
+    name, options = table.identifier.get_full_name(), table.table_schema.options
     for option in _OTHER_ROWS:
-        if table.table_schema.options.get(option):
+        if options.get(option):
             raise ValueError(
                 f"{name} has the option {option}, but a dataset reads exactly the rows of one snapshot. "
                 "Remove the option."
             )
+    if branch := options.get("scan.fallback-branch"):
+        warnings.warn(
+            f"{name} has scan.fallback-branch={branch}, which neither pypaimon nor a dataset follows: partitions "
+            f"that are only on that branch are left out. Open that branch as a second dataset for them.",
+            stacklevel=5,
+        )
 
 
-def require_readable_column(table: Any, blocks: Sequence[Any], name: str) -> None:
+def require_known_merge(table: Any) -> None:
+    try:
+        library.require_known_merge(table)
+    except NotImplementedError as error:
+        raise ValueError(
+            f"The rows of {table.identifier.get_full_name()} cannot be merged: {str(error).split('. ')[0]}. "
+            "Copy it to a table without those options."
+        ) from error
+
+
+def require_supported_type(table: Any, name: str) -> None:
+    if name in table.options.blob_view_fields():
+        raise ValueError(
+            f"The column {name!r} holds BLOB views, whose values are in another table and can change while "
+            f"this snapshot stays the same. {_REMEDY}."
+        )
+    if blob_depth(library.arrow_type(table.field_dict[name].type)) not in (None, 0, 1):
+        raise ValueError(f"The column {name!r} holds BLOBs deeper than in an array or a map. {_REMEDY}.")
+
+
+def require_right_casts(
+    table: Any, blocks: Sequence[Any], name: str, read_as_written: Callable[[Any, str], pa.ChunkedArray]
+) -> None:
+    """`read_as_written` takes a split of one file, and the column's name in that file's schema."""
     field = table.field_dict[name]
-    _require_supported_type(table, field)
-    files = [file for block in blocks for file in block.files]
-    for schema_id in sorted({file.schema_id for file in files} - {table.table_schema.id}):
-        _require_same_values(field, table.schema_manager.get_schema(schema_id))
-    if table.options.data_evolution_enabled():
-        for schema_id in sorted({file.schema_id for file in files if file.write_cols}):
-            _require_same_name(field, table.schema_manager.get_schema(schema_id))
-        for block in blocks:
-            _require_updates_in_order(name, block.files)
+    files = [(file, block) for block in blocks for file in block.files if holds(file, name)]
+    for schema_id in sorted({file.schema_id for file, _ in files} - {table.table_schema.id}):
+        for old in table.schema_manager.get_schema(schema_id).fields:
+            if old.id != field.id or not any(casts.changes_between(old.type, field.type)):
+                continue
+            before, now = library.arrow_type(old.type), library.arrow_type(field.type)
+            change = f"The type of the column {name!r} was changed: some files hold {before}, and the schema says {now}"
+            remedy = f"{_REMEDY}, or open the table with schema_id={schema_id}"
+            if not casts.depends_on_values(before, now):
+                raise ValueError(f"{change}. pypaimon does not cast that as Paimon does. {remedy}.")
+            for file, block in (pair for pair in files if pair[0].schema_id == schema_id):
+                alone = library.split_of([file], [None], block, is_raw=True)
+                if not casts.keeps_values(read_as_written(alone, old.name), now):
+                    raise ValueError(f"{change}. A value in {file.file_name} does not fit that. {remedy}.")
 
 
-def _require_supported_type(table: Any, field: Any) -> None:
-    kinds = {
-        "video frames": field.name in table.options.video_frame_fields(),
-        "BLOB views": field.name in table.options.blob_view_fields(),
-        "BLOBs stored outside the table": field.name in table.options.blob_descriptor_fields(),
-        "BLOBs inside an array, a map or a row": _has_nested_blob(_arrow_type(field)),
-    }
-    for kind, applies in kinds.items():
-        if applies:
-            raise ValueError(f"The column {field.name!r} holds {kind}, which are not supported. {_REMEDY}.")
+def require_right_updates(table: Any, blocks: Sequence[Any], name: str) -> None:
+    """For a data-evolution table, in which the file with the highest sequence number gives a cell."""
+    for block in blocks:
+        files = [file for file in block.files if holds(file, name)]
+        for file in files:
+            if file.file_name.endswith(".row") and file.write_cols and file.schema_id != table.table_schema.id:
+                raise ValueError(
+                    f"The column {name!r} is in {file.file_name}, whose format pypaimon cannot follow through "
+                    f"a change of schema. {_REMEDY}, or open the table with schema_id={file.schema_id}."
+                )
+        for earlier, later in itertools.combinations(files, 2):
+            if looks_stale(earlier, later):
+                raise ValueError(
+                    f"The column {name!r} was updated in {later.file_name}, whose sequence number "
+                    f"{later.max_sequence_number} is not above the {earlier.max_sequence_number} of the older "
+                    f"{earlier.file_name}, so the update could be ignored. {_REMEDY}, or rewrite the table."
+                )
 
 
-def _require_same_values(field: Any, written_with: Any) -> None:
-    """pypaimon casts old files to the new type unchecked, so that values may wrap around or be cut."""
-    for old in written_with.fields:
-        if old.id != field.id or (before := _arrow_type(old)) == (now := _arrow_type(field)):
-            continue
-        if not any((str(before), str(now)) in itertools.combinations(chain, 2) for chain in _WIDENINGS):
-            raise ValueError(
-                f"The type of the column {field.name!r} was changed: some files hold {before}, and the "
-                f"schema says {now}. Only wider integers and floats are supported. {_REMEDY}."
-            )
-
-
-def _require_same_name(field: Any, written_with: Any) -> None:
-    """pypaimon looks up the columns of a file that holds only some by their present names."""
-    for old in written_with.fields:
-        if (old.id == field.id) != (old.name == field.name):
-            change = f"renamed from {old.name!r}" if old.id == field.id else "given another column's name"
-            raise ValueError(
-                f"The column {field.name!r} was {change} in a data-evolution table, and pypaimon would read "
-                f"stale values or nulls for it. {_REMEDY}, or open it with schema_id={written_with.id}."
-            )
-
-
-def _require_updates_in_order(name: str, files: Sequence[Any]) -> None:
-    """The highest sequence number wins, but pypaimon gives a rolled BLOB file a row number for one."""
-    holding = [file for file in files if file.write_cols is None or name in file.write_cols]
-    for earlier, later in itertools.combinations(holding, 2):
-        if earlier.max_sequence_number >= later.max_sequence_number and _overlap(earlier, later):
-            raise ValueError(
-                f"The column {name!r} was updated in {later.file_name}, whose sequence number "
-                f"{later.max_sequence_number} is not above the {earlier.max_sequence_number} of the older "
-                f"{earlier.file_name}, so pypaimon could ignore the update. {_REMEDY}, or rewrite the table."
-            )
-
-
-def _overlap(one: Any, other: Any) -> bool:
-    return bool(one.row_id_range().overlaps(other.row_id_range()))
-
-
-def _arrow_type(field: Any) -> pa.DataType:
-    return library.arrow_schema([field]).field(0).type
-
-
-def _has_nested_blob(kind: pa.DataType) -> bool:
-    parts = [kind.field(number).type for number in range(kind.num_fields)]
-    return any(pa.types.is_large_binary(part) or _has_nested_blob(part) for part in parts)
+def blob_depth(kind: pa.DataType) -> int | None:
+    """0 for a BLOB, 1 for an array or a map of them, more for other places, and None if there is none."""
+    if kind == pa.large_binary():
+        return 0
+    inner = [kind.item_type] if pa.types.is_map(kind) else [kind.field(n).type for n in range(kind.num_fields)]
+    depths = [depth for depth in map(blob_depth, inner) if depth is not None]
+    return max(depths) + (2 if pa.types.is_struct(kind) else 1) if depths else None

@@ -1,103 +1,122 @@
 """One snapshot of a Paimon table, as blocks in a fixed order."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from planned_fetch.arguments import integer_in
+from planned_fetch.identity.description import canonical, digest
 from planned_fetch.identity.paimon import describe_snapshot
-from planned_fetch.sources.paimon import library, pinning, refusals
-from planned_fetch.sources.paimon.predicates import condition_from
-from planned_fetch.sources.tables.blobs import read_local, read_remote
-from planned_fetch.sources.tables.conditions import Condition
+from planned_fetch.sources.paimon import library, lifetime, merging, refusals
+from planned_fetch.sources.paimon.blocks import blocks_of, only_compacted, records_awaiting_compaction
+from planned_fetch.sources.paimon.payloads import Payloads
+from planned_fetch.sources.paimon.pinning import Pin
+from planned_fetch.sources.tables.blobs import ByteRange
+from planned_fetch.sources.video.frames import Frame, FrameReader, Pixels, require_pyav
 
 
 class Snapshot:
-    """A `Storage`. It is planned here, once: later commits and moved tags cannot reach it."""
+    """A `Storage` with video. It is planned here, once: later commits and moved tags cannot reach it."""
 
-    def __init__(
-        self,
-        table: Any,
-        snapshot_id: int | None,
-        tag: str | None,
-        schema_id: int | None,
-        blob_parallelism: int,
-    ) -> None:
-        self._blob_parallelism = integer_in(blob_parallelism, "blob_parallelism", 1)
+    def __init__(self, pin: Pin, table: Any, columns: Sequence[str], blob_parallelism: int) -> None:
+        """`columns` are all that will be read, which the catalog of `table` may have to allow."""
+        self._pin, self._table = pin, pin.table
+        self._payloads = Payloads(pin.table, integer_in(blob_parallelism, "blob_parallelism", 1))
+        self._frames = FrameReader(self._payloads.read_ranges)
         table = library.plain_table(table)
-        refusals.require_supported_table(table)
-        snapshot, schema = pinning.resolve(table, snapshot_id, tag, schema_id)
-        self._table = library.pinned_table(table, snapshot, schema)
-        self._name = f"snapshot {snapshot.id} of {table.identifier.get_full_name()}"
-        self._blocks = self._planned_blocks()
+        self._restrictions = library.restrictions_on(table, pin.fields(columns))
+        self.identity = describe_snapshot(pin.snapshot, pin.table.table_schema.id)
+        splits = self._planned_splits()
+        if hidden := records_awaiting_compaction(table, splits):
+            splits, self.identity = only_compacted(splits), self.identity.including(files="compacted")
+            warnings.warn(
+                f"{hidden} records of {pin.name} await compaction and are left out, as by Paimon's own readers. "
+                "Compact the table, or set deletion-vectors.merge-on-read=true if it has deletion vectors.",
+                stacklevel=4,
+            )
+        self._blocks = blocks_of(pin.table, splits)
 
-        self.id: int = snapshot.id
-        self.identity = describe_snapshot(snapshot, schema.id)
-        self.schema = library.arrow_schema(schema.fields)
-        self.blob_columns = frozenset(field.name for field in self.schema if field.type == pa.large_binary())
-        self.fork_safe = library.local_paths(table.file_io) is not None
-        self.block_lengths: Sequence[int] = [self._length_of(block) for block in self._blocks]
-
-    def condition(self, where: Any) -> Condition | None:
-        condition = condition_from(where, self.schema)
-        if condition is not None and (blobs := sorted(condition.columns & self.blob_columns)):
-            raise ValueError(f"where= cannot test the BLOB columns {blobs}. Filter on other columns.")
-        return condition
+        if (rules := self._restrictions) is not None:
+            text = canonical([rules.filter or [], rules.column_masking or {}])
+            self.identity = self.identity.including(masks=digest(text))
+        self.schema = pin.schema
+        self.blob_columns = pin.blob_columns
+        self.video_columns = frozenset(pin.table.options.video_frame_fields())
+        self.row_id_column = library.ROW_ID if pin.table.options.row_tracking_enabled() else None
+        may_be_remote = any(map(self._payloads.is_outside, self.blob_columns.intersection(columns)))
+        self.fork_safe = library.local_paths(pin.table.file_io) is not None and not may_be_remote
+        counted = (pin.table.trimmed_primary_keys if rules is None else []) or columns
+        self.block_lengths: Sequence[int] = [self._length_of(block, counted[0]) for block in self._blocks]
 
     def require_readable(self, columns: Sequence[str]) -> None:
         for name in columns:
-            refusals.require_readable_column(self._table, self._blocks, name)
+            refusals.require_supported_type(self._table, name)
+            refusals.require_right_casts(self._table, self._blocks, name, self._read_as_written)
+            if self._table.options.data_evolution_enabled():
+                refusals.require_right_updates(self._table, self._blocks, name)
+            if name in self.video_columns:
+                require_pyav()
 
     def decode(self, block: int, columns: Sequence[str]) -> pa.Table:
         rows = self._decode(self._blocks[block], columns)
         if len(rows) != self.block_lengths[block]:
-            raise OSError(
-                f"{self._blocks[block].file_paths[0]} gave {len(rows)} rows, but {self._name} has "
+            raise ValueError(
+                f"{self._blocks[block].file_paths[0]} gave {len(rows)} rows, but {self._pin.name} has "
                 f"{self.block_lengths[block]} in it. The file was replaced or is damaged: restore it."
             )
         return rows
 
-    def read_blobs(self, references: Sequence[bytes]) -> list[bytes]:
-        ranges = [library.byte_range(reference) for reference in references]
-        file_io = self._table.file_io
-        local_path = library.local_paths(file_io)
-        if local_path is None:
-            return read_remote(ranges, file_io.read_file_range, self._blob_parallelism)
-        return read_local(ranges, local_path)
-
-    def _planned_blocks(self) -> list[Any]:
+    def read_blobs(self, references: Sequence[bytes]) -> list[Any]:
         try:
-            splits = self._table.new_read_builder().new_scan().plan().splits()
+            return self._payloads.read(references)
+        except FileNotFoundError as error:
+            raise lifetime.gone(self._pin, error) from error
+
+    def read_frames(self, references: Sequence[bytes]) -> list[Pixels]:
+        places = map(library.descriptor_of, references)
+        frames = [Frame(ByteRange(place.uri, place.offset, place.length), place.frame_index) for place in places]
+        try:
+            return self._frames.read(frames)
+        except FileNotFoundError as error:
+            raise lifetime.gone(self._pin, error) from error
+
+    def _planned_splits(self) -> list[Any]:
+        try:
+            return library.planned_splits(self._table)
+        except FileNotFoundError as error:
+            raise lifetime.gone(self._pin, error) from error
         except Exception as error:
             raise OSError(
-                f"pypaimon could not read the manifests of {self._name}: {error!r:.300}. They are missing, "
+                f"pypaimon could not read the manifests of {self._pin.name}: {error!r:.300}. They are missing, "
                 "damaged, or in a format that it does not read, such as ORC."
             ) from error
-        by_row_id = self._table.options.data_evolution_enabled()
-        blocks = [block for split in splits for block in library.blocks_of(split, by_row_id=by_row_id)]
-        return sorted(blocks, key=_place_in_order)
 
-    def _length_of(self, block: Any) -> int:
+    def _length_of(self, block: Any, column: str) -> int:
+        """The manifests do not know what a merge or a row filter leaves, nor always what was deleted."""
         length: int | None = block.merged_row_count()
-        if length is None:
-            # Older writers do not record how many rows a deletion vector holds.
-            return len(self._decode(block, self.schema.names[:1]))
+        if length is None or (self._restrictions is not None and self._restrictions.filter):
+            return len(self._decode(block, [column]))
         return length
 
     def _decode(self, block: Any, columns: Sequence[str]) -> pa.Table:
+        is_ours = self._table.primary_keys and not block.raw_convertible and self._restrictions is None
         try:
-            return library.decode(self._table, block, columns)
-        except FileNotFoundError as error:
-            raise FileNotFoundError(
-                f"A file of {self._name} is gone: {error}. The snapshot has expired, or the table was "
-                "moved or dropped. Tag a snapshot to keep it from expiring."
-            ) from error
+            lifetime.require_intact_deletions(self._table.file_io, block)
+            if is_ours and merging.can_merge(self._table):
+                rows = merging.merge(self._table, block, columns)
+            else:
+                rows = library.decode(self._table, block, columns, self._restrictions)
+            for name in self.blob_columns.intersection(columns):
+                references = self._payloads.references(name, rows.column(name))
+                rows = rows.set_column(rows.schema.get_field_index(name), name, references)
+        except Exception as error:
+            if (cause := lifetime.explained(self._pin, block, error)) is None:
+                raise
+            raise cause from error
+        return rows
 
-
-def _place_in_order(block: Any) -> tuple[Any, ...]:
-    """A stored format: by row id, else by partition and bucket. Ties keep the manifests' order."""
-    row_ids = [file.first_row_id for file in block.files]
-    if None not in row_ids:
-        return 0, min(row_ids)
-    return 1, [(value is not None, value) for value in block.partition.values], block.bucket
+    def _read_as_written(self, split: Any, column: str) -> pa.ChunkedArray:
+        schema = self._table.schema_manager.get_schema(split.files[0].schema_id)
+        return library.decode(library.pinned_table(self._table, self._pin.snapshot, schema), split, [column])[column]

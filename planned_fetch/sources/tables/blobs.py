@@ -74,8 +74,8 @@ def _runs(ordered: Sequence[ByteRange]) -> Iterator[list[ByteRange]]:
 
 def _complete(data: bytes, wanted: ByteRange) -> bytes:
     if len(data) != wanted.length:
-        raise OSError(
-            f"{wanted.path} gave {len(data)} bytes at offset {wanted.offset}, where a BLOB read needs "
+        raise ValueError(
+            f"{wanted.path} gave {len(data)} bytes at offset {wanted.offset}, where a read needs "
             f"{wanted.length}. The file is truncated: restore it."
         )
     return data

@@ -1,8 +1,10 @@
 """What a table format must offer for its rows to become samples."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from planned_fetch.identity.description import Description
@@ -27,5 +29,16 @@ class Storage(Protocol):
     def decode(self, block: int, columns: Sequence[str]) -> pa.Table:
         """All of a block's rows. Raises if there are not `block_lengths[block]` of them."""
 
-    def read_blobs(self, references: Sequence[bytes]) -> list[bytes]:
-        """The values that these cells of `blob_columns` stand for."""
+    def read_blobs(self, references: Sequence[bytes]) -> list[Any]:
+        """The values that these cells of `blob_columns` stand for: bytes, or lists that hold them."""
+
+
+@runtime_checkable
+class HasVideo(Protocol):
+    """What a storage may offer besides."""
+
+    # Those of `blob_columns` whose cells stand for frames.
+    video_columns: frozenset[str]
+
+    def read_frames(self, references: Sequence[bytes]) -> list[npt.NDArray[np.uint8]]:
+        """The pixels that these cells stand for, as [channel, height, width]."""

@@ -1,7 +1,8 @@
 """The rows of a table that pass a filter, read by position."""
 
+import copy
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -24,7 +25,7 @@ from planned_fetch.sources.tables.columns import (
 )
 from planned_fetch.sources.tables.conditions import Condition
 from planned_fetch.sources.tables.names import joined_names
-from planned_fetch.sources.tables.storage import Storage
+from planned_fetch.sources.tables.storage import HasVideo, Storage
 
 DEFAULT_CACHE_BYTES = 2**30
 
@@ -51,6 +52,8 @@ class Table:
         self.identity = storage.identity.including(columns=joined_names(columns), where=where.text if where else None)
         self._storage = storage
         self._columns = list(columns)
+        self.video_columns = storage.video_columns if isinstance(storage, HasVideo) else frozenset()
+        self._payload_columns = storage.blob_columns - self.video_columns
         self._parts = [part for part in _parts_passing(storage, where) if part.length]
         starts = list(itertools.accumulate((part.length for part in self._parts), initial=0))
         self._starts = np.array(starts, np.int64)
@@ -66,6 +69,22 @@ class Table:
             return pa.schema(map(self._storage.schema.field, columns)).empty_table()
         return pa.concat_tables(self._decode(part, columns) for part in self._parts)
 
+    def row_ids(self, column: str | None) -> Indices:
+        """Each row's id: its value in that hidden column, or else its place in the storage before the filter."""
+        starts = list(itertools.accumulate(self._storage.block_lengths, initial=0))
+        pieces = [np.empty(0, np.int64)]
+        for part in self._parts:
+            if column is not None:
+                ids = self._decode(part, [column]).column(column)
+                if ids.null_count:
+                    raise ValueError(f"{ids.null_count} rows of a block have no {column}. Choose anchors by stride.")
+                pieces.append(ids.to_numpy())
+            elif part.passing is None:
+                pieces.append(starts[part.block] + np.arange(part.length))
+            else:
+                pieces.append(starts[part.block] + np.flatnonzero(np.unpackbits(part.passing)))
+        return np.concatenate(pieces)
+
     def to_arrow(self, rows: Indices) -> pa.Table:
         """The selected columns at valid `rows`, in the storage's own types. It is read past the cache."""
         schema = pa.schema(map(self._storage.schema.field, self._columns))
@@ -77,13 +96,13 @@ class Table:
             pieces.append(self._decode(self._parts[number], self._columns).take(offsets))
         taken = pa.concat_tables(pieces).take(np.concatenate(places).argsort())
         columns = {name: taken.column(name) for name in self._columns}
-        payloads = {name: columns[name].to_pylist() for name in self._storage.blob_columns & columns.keys()}
+        payloads = {name: columns[name].to_pylist() for name in self._payload_columns & columns.keys()}
         if payloads:
             self._replace_references(payloads)
         columns |= {name: pa.array(cells, schema.field(name).type) for name, cells in payloads.items()}
         return pa.table(columns, schema)
 
-    def gather(self, requests: Iterable[Request]) -> dict[str, Cells]:
+    def gather(self, requests: Sequence[Request]) -> dict[str, Cells]:
         """Each column's cells at its rows. No block is decoded twice, and no BLOB read twice."""
         whole = self._cache.whole
         cells, scattered = {}, []
@@ -95,8 +114,11 @@ class Table:
                 scattered.append((names, rows))
         if scattered:
             cells |= self._gather_from_blocks(scattered)
-        if not self._storage.blob_columns.isdisjoint(cells):
+        if not self._payload_columns.isdisjoint(cells):
             self._replace_references(cells)
+        if not self.video_columns.isdisjoint(cells):
+            shapes = {name: rows.shape for names, rows in requests for name in names if name in self.video_columns}
+            cells |= self._frames(cells, shapes)
         return cells
 
     def _gather_from_blocks(self, requests: Sequence[Request]) -> dict[str, Cells]:
@@ -128,11 +150,17 @@ class Table:
             yield int(numbers[start]), slots[start:end], offsets[start:end]
 
     def _replace_references(self, cells: Mapping[str, Any]) -> None:
-        columns = [cells[name] for name in self._storage.blob_columns if name in cells]
+        columns = [cells[name] for name in self._payload_columns if name in cells]
         references = list({reference for column in columns for reference in column} - {None})
-        values: dict[bytes | None, bytes] = dict(zip(references, self._storage.read_blobs(references), strict=True))
+        values: dict[bytes | None, Any] = dict(zip(references, self._storage.read_blobs(references), strict=True))
         for column in columns:
-            column[:] = map(values.get, column)
+            column[:] = (copy.copy(value) if isinstance(value, list) else value for value in map(values.get, column))
+
+    def _frames(self, cells: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Cells]:
+        assert isinstance(self._storage, HasVideo)
+        references = list({reference for name in shapes for reference in cells[name]} - {None})
+        pixels: dict[bytes | None, Array] = dict(zip(references, self._storage.read_frames(references), strict=True))
+        return {name: _tensors([pixels.get(each) for each in cells[name]], shape) for name, shape in shapes.items()}
 
     def _decode_block(self, number: int) -> Block:
         rows = self._decode(self._parts[number], self._columns)
@@ -143,6 +171,16 @@ class Table:
         if part.passing is None:
             return rows
         return rows.filter(np.unpackbits(part.passing, count=len(rows)).view(bool))
+
+
+def _tensors(frames: Sequence[Array | None], shape: tuple[int, ...]) -> Cells:
+    if not frames or not are_alike([None if frame is None else frame[None] for frame in frames]):
+        return [None if frame is None else tensor_from(frame) for frame in frames]
+    assert frames[0] is not None
+    stacked, out = allocate(shape + frames[0].shape, frames[0].dtype)
+    for place, frame in zip(np.ndindex(shape), frames, strict=True):
+        out[place] = frame
+    return stacked
 
 
 def _parts_passing(storage: Storage, where: Condition | None) -> Iterator[_Part]:

@@ -13,7 +13,7 @@ from planned_fetch.sources.tables.window_settings import WindowSettings
 
 @attrs.frozen(kw_only=True, eq=False)
 class WindowIndex:
-    """A frame is a row's place when sorted by group and order. Only `rows` has an entry for each frame."""
+    """A frame is a row's place when sorted by group and order. Only `rows` has an entry for each."""
 
     # The table's row for each frame, or None when the table is already in that order.
     rows: Indices | None
@@ -27,12 +27,19 @@ class WindowIndex:
     # A window's anchor is its group's entry here, plus its index times the stride.
     anchor_bases: Indices
     stride: int
+    # Each window's anchor, where the user chose them. The three fields above are then unused.
+    chosen_anchors: Indices | None = None
 
     def __len__(self) -> int:
+        if self.chosen_anchors is not None:
+            return len(self.chosen_anchors)
         return int(self.window_ends[-1]) if len(self.window_ends) else 0
 
     def locate(self, indices: Indices) -> tuple[Indices, Indices]:
         """The group and the anchor frame of each window."""
+        if self.chosen_anchors is not None:
+            anchors = self.chosen_anchors[indices]
+            return self.last_frames.searchsorted(anchors), anchors
         groups = self.window_ends.searchsorted(indices, "right")
         return groups, self.anchor_bases[groups] + indices * self.stride
 
@@ -40,8 +47,8 @@ class WindowIndex:
         return frames if self.rows is None else self.rows[frames]
 
 
-def index_windows(keys: pa.Table, settings: WindowSettings) -> WindowIndex:
-    """The index of a table, from its group and order columns."""
+def index_windows(keys: pa.Table, settings: WindowSettings, row_ids: Indices | None = None) -> WindowIndex:
+    """The index of a table, from its group and order columns and, for chosen anchors, its rows' ids."""
     _require_values(keys, settings)
     ascending = [(settings.group_key, "ascending"), (settings.order_key, "ascending")]
     rows = pc.sort_indices(keys, ascending).to_numpy().astype(np.int64)
@@ -60,12 +67,12 @@ def index_windows(keys: pa.Table, settings: WindowSettings) -> WindowIndex:
     skipped, counts = _complete_windows(lengths, settings)
     if settings.boundary == "pad":
         skipped, counts = np.zeros_like(scheduled), scheduled
-    elif settings.boundary == "error":
+    elif settings.boundary == "error" and row_ids is None:
         for group in np.flatnonzero(counts != scheduled)[:1]:
             anchor = 0 if skipped[group] else counts[group] * settings.stride
             raise _incomplete(group_keys[group].as_py(), orders[first_frames[group] + anchor], settings)
     window_ends = counts.cumsum()
-    return WindowIndex(
+    index = WindowIndex(
         rows=None if np.array_equal(rows, np.arange(len(rows))) else rows,
         keys=group_keys,
         first_frames=first_frames,
@@ -75,6 +82,28 @@ def index_windows(keys: pa.Table, settings: WindowSettings) -> WindowIndex:
         anchor_bases=first_frames + (skipped - (window_ends - counts)) * settings.stride,
         stride=settings.stride,
     )
+    return index if row_ids is None else _with_chosen_anchors(index, row_ids[rows], settings)
+
+
+def _with_chosen_anchors(index: WindowIndex, frame_ids: Indices, settings: WindowSettings) -> WindowIndex:
+    wanted = settings.anchor_row_ids
+    found = pc.index_in(pa.array(wanted, pa.int64()), pa.array(frame_ids))
+    if wanted is not None and found.null_count:
+        missing = wanted[np.asarray(found.is_null())]
+        raise ValueError(
+            f"{len(missing)} of anchor_row_ids, such as {missing[:5].tolist()}, are not among the {len(frame_ids)} "
+            "rows that pass where=. They were deleted or filtered out, or are another snapshot's. Leave them out."
+        )
+    anchors = found.to_numpy().astype(np.int64)
+    groups = index.last_frames.searchsorted(anchors)
+    first, last = index.first_frames[groups], index.last_frames[groups]
+    lowest, highest = settings.reach
+    is_complete = (anchors + lowest >= first) & (anchors + highest <= last)
+    if settings.boundary == "error":
+        for window in np.flatnonzero(~is_complete)[:1]:
+            order = index.first_orders[groups[window]] + anchors[window] - first[window]
+            raise _incomplete(index.keys[groups[window]].as_py(), order, settings)
+    return attrs.evolve(index, chosen_anchors=anchors[is_complete] if settings.boundary == "drop" else anchors)
 
 
 def _anchors_below(limits: Any, stride: int) -> Indices:

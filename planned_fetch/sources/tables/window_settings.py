@@ -4,10 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 import pyarrow as pa
 
 from planned_fetch.arguments import integer_in, number_in
 from planned_fetch.identity.description import canonical, canonical_integers
+from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.tables.names import (
     by_column,
     column_name,
@@ -35,6 +37,8 @@ class WindowSettings:
     boundary: str
     # One cell for each column that is not padded with its nearest frame.
     pads: Mapping[str, pa.Array]
+    # When set, the anchors are these rows instead of every `stride`-th.
+    anchor_row_ids: Indices | None = None
 
     @property
     def masks(self) -> dict[str, tuple[int, ...]]:
@@ -57,6 +61,7 @@ class WindowSettings:
             "keys": joined_names([self.group_key, self.order_key]),
             "offsets": size + " ".join(map(canonical_integers, self.offsets.values())),
             "stride": self.stride,
+            "anchors": None if self.anchor_row_ids is None else canonical_integers(self.anchor_row_ids),
             "boundary": self.boundary,
             "pad_values": canonical(pads) if pads else None,
         }
@@ -78,6 +83,7 @@ def window_settings(
     boundary: str | None,
     tail: str | None,
     pad_values: Mapping[str, Any] | None,
+    anchor_row_ids: Iterable[int] | None = None,
 ) -> WindowSettings:
     """Checked settings, from the keywords of a window dataset."""
     if sum(form is not None for form in (window_size, frame_offsets, delta_timestamps)) > 1:
@@ -86,6 +92,8 @@ def window_settings(
         raise ValueError("anchor_columns and tail go with window_size. Give it, or use boundary and offsets.")
     if delta_timestamps is None and (fps is not None or tolerance_s is not None):
         raise ValueError("fps and tolerance_s go with delta_timestamps. Give it, or leave them out.")
+    if anchor_row_ids is not None and stride != 1:
+        raise ValueError(f"anchor_row_ids and stride={stride} each choose the anchors. Give one.")
 
     names = _value_columns(schema, columns, group_key, order_key)
     if window_size is not None:
@@ -111,6 +119,7 @@ def window_settings(
         stride=integer_in(stride, "stride", 1, _MAX_FRAMES),
         boundary=boundary,
         pads=pads if boundary == "pad" else {},
+        anchor_row_ids=None if anchor_row_ids is None else _row_ids(anchor_row_ids),
     )
     if taken := sorted(settings.masks.keys() & {group_key, order_key, *names}):
         raise ValueError(f"The columns {taken} have the names of padding masks. Leave them out of columns=.")
@@ -134,6 +143,16 @@ def _value_columns(schema: pa.Schema, columns: Any, group_key: str, order_key: s
     if repeated := [name for name in names if name in keys]:
         raise ValueError(f"Every sample has its group_key and order_key. Leave {repeated} out of columns=.")
     return names
+
+
+def _row_ids(value: Any) -> Indices:
+    if isinstance(value, set | frozenset | str | bytes | Mapping) or not isinstance(value, Iterable):
+        # A set has no order for the windows to take.
+        raise TypeError(f"anchor_row_ids must be a sequence of row ids, not {type(value).__name__}.")
+    ids = np.asarray(value if hasattr(value, "__array__") else list(value))
+    if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
+        raise TypeError(f"anchor_row_ids must be a flat sequence of integers, not {ids.dtype} of shape {ids.shape}.")
+    return ids.astype(np.int64)
 
 
 def _boundary(boundary: str | None, tail: str | None) -> str:

@@ -55,18 +55,25 @@ class Windows(Source):
         column_transforms: Mapping[str, Transform] | None,
         adapter: Transform | None,
         cache_bytes: int,
+        row_id_column: str | None = None,
     ) -> None:
+        """`row_id_column` is the storage's hidden column of row ids. Without one, an id is a row's place."""
         columns = list(settings.offsets)
         if settings.group_key in storage.blob_columns:
             raise ValueError(f"group_key cannot be the BLOB column {settings.group_key!r}. Use another.")
         self._finish = finisher(columns, column_transforms, adapter)
         self._keys_to_finish = keys_to_finish(self._finish)
         self._table = Table(storage, columns, where, cache_bytes)
-        self._index = index_windows(self._table.scan([settings.group_key, settings.order_key]), settings)
+        for name in self._table.video_columns & settings.pads.keys():
+            if not settings.pads[name].null_count:
+                raise ValueError(f"pad_values[{name!r}] can only be None, as it is a video column. Or leave it out.")
+        row_ids = None if settings.anchor_row_ids is None else self._table.row_ids(row_id_column)
+        self._index = index_windows(self._table.scan([settings.group_key, settings.order_key]), settings, row_ids)
         self._settings = settings
         self._spans = _spans(settings)
         self._value_names = _value_names(settings)
         self._numeric = {name for name in columns if number_dtype(storage.schema.field(name).type) is not None}
+        self._numeric |= self._table.video_columns
         self._pads = {name: column_from(pa.chunked_array([cell])) for name, cell in settings.pads.items()}
         keys = self._index.keys
         self._integer_keys = keys.cast(pa.int64()).to_numpy() if pa.types.is_signed_integer(keys.type) else None

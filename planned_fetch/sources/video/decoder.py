@@ -1,0 +1,156 @@
+"""Chosen frames of one video, each as decoding all of it from the start would give it."""
+
+import io
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import av
+from av.video.reformatter import VideoReformatter
+
+from planned_fetch.sources.tables.blobs import ByteRange
+from planned_fetch.sources.video.frames import Pixels, ReadRanges
+from planned_fetch.sources.video.timeline import Timeline, timeline_of
+
+_READ_BYTES = 2**17
+
+
+class Decoder:
+    """For one thread at a time. It starts no threads, which would be dead in a forked child."""
+
+    timeline: Timeline
+
+    def __init__(self, video: ByteRange, read_ranges: ReadRanges, timeline: Timeline | None) -> None:
+        self._video = video
+        self._read_ranges = read_ranges
+        self._known_timeline = timeline
+        self._stream: Any = None
+        self._reformatter = VideoReformatter()
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.container.close()
+            self._stream = None
+
+    def read(self, numbers: Sequence[int]) -> dict[int, Pixels]:
+        """The frames with these rising numbers. Those that follow the same keyframe are decoded in one sweep."""
+        try:
+            self.timeline = self._known_timeline = self._known_timeline or timeline_of(self._rewound)
+            if numbers[-1] >= self.timeline.length:
+                raise ValueError(
+                    f"A row stands for frame {numbers[-1]} of {self._name}, which has {self.timeline.length} "
+                    "frames. The rows do not match the video, or it is damaged: write them again."
+                )
+            pixels: dict[int, Pixels] = {}
+            keyframes = self.timeline.keyframes
+            for following, run in itertools.groupby(numbers, lambda number: keyframes.searchsorted(number, "right")):
+                if following:
+                    pixels |= self._sweep(int(keyframes[following - 1]), list(run))
+            if missed := [number for number in numbers if number not in pixels]:
+                pixels |= self._count_from_the_start(missed)
+            return pixels
+        except av.FFmpegError as error:
+            raise self._corrupt(error) from error
+
+    @property
+    def _name(self) -> str:
+        return f"the video at offset {self._video.offset} of {self._video.path}"
+
+    def _corrupt(self, cause: object) -> ValueError:
+        return ValueError(f"Could not decode {self._name}: {cause}. It is corrupt or no video: restore it.")
+
+    def _rewound(self) -> Any:
+        self.close()
+        container = av.open(_RangeFile(self._video, self._read_ranges), "r", buffer_size=_READ_BYTES)
+        if not container.streams.video:
+            container.close()
+            raise self._corrupt("it has no video stream")
+        self._stream = container.streams.video[0]
+        self._stream.codec_context.thread_count = 1
+        # By default, a decoder paints over damage. H.264's marks such frames, and would stop at sound ones too.
+        if not _is_h264(self._stream):
+            self._stream.codec_context.options = {"err_detect": "explode"}
+        return self._stream
+
+    def _sweep(self, keyframe: int, numbers: Sequence[int]) -> dict[int, Pixels]:
+        """Frames are known by their timestamps, so a seek that goes astray only leaves some out."""
+        times = self.timeline.times
+        assert times is not None
+        start, wanted = int(times[keyframe]), {int(times[number]): number for number in numbers}
+        stream = self._stream or self._rewound()
+        codec = stream.codec_context
+        # In other codecs, a frame that says nothing refers to it may still be needed by a higher layer.
+        can_skip = _is_h264(stream)
+        pixels: dict[int, Pixels] = {}
+        unsent = set(wanted)
+        try:
+            stream.container.seek(start, stream=stream)
+            packets = stream.container.demux(stream)
+            for packet in itertools.dropwhile(lambda packet: packet.pts != start, packets):
+                codec.skip_frame = "NONREF" if can_skip and packet.pts not in wanted else "DEFAULT"
+                unsent.discard(packet.pts)
+                frames = packet.decode()
+                if not unsent and packet.size:
+                    frames += codec.decode(None)
+                pixels |= {
+                    wanted[each.pts]: self._pixels(each) for each in map(self._intact, frames) if each.pts in wanted
+                }
+                if not unsent:
+                    break
+        except av.FFmpegError:
+            # Not every keyframe is a clean start. Real damage shows again from the beginning.
+            self.close()
+            return {}
+        return pixels
+
+    def _count_from_the_start(self, numbers: Sequence[int]) -> dict[int, Pixels]:
+        stream, wanted, times = self._rewound(), set(numbers), self.timeline.times
+        pixels = {}
+        for number, frame in enumerate(itertools.islice(stream.container.decode(stream), numbers[-1] + 1)):
+            if times is not None and frame.pts != times[number]:
+                raise self._corrupt(f"frame {number} has the timestamp {frame.pts} instead of {times[number]}")
+            self._intact(frame)
+            if number in wanted:
+                pixels[number] = self._pixels(frame)
+        if len(pixels) < len(numbers):
+            raise self._corrupt(f"it ends before frame {numbers[-1]}")
+        return pixels
+
+    def _intact(self, frame: Any) -> Any:
+        """Asked of every frame decoded, since damage spreads to those that refer to it."""
+        if frame.is_corrupt:
+            raise self._corrupt(f"the frame with the timestamp {frame.pts} is damaged")
+        return frame
+
+    def _pixels(self, frame: av.VideoFrame) -> Pixels:
+        rgb: Any = self._reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        pixels: Pixels = rgb.transpose(2, 0, 1)
+        return pixels
+
+
+def _is_h264(stream: Any) -> bool:
+    return bool(stream.codec_context.codec.canonical_name == "h264")
+
+
+class _RangeFile:
+    """A byte range, as the file that PyAV reads. It keeps nothing open."""
+
+    def __init__(self, whole: ByteRange, read_ranges: ReadRanges) -> None:
+        self._whole = whole
+        self._read_ranges = read_ranges
+        self._position = 0
+
+    def read(self, size: int) -> bytes:
+        size = min(size, self._whole.length - self._position)
+        if size <= 0:
+            return b""
+        [data] = self._read_ranges([ByteRange(self._whole.path, self._whole.offset + self._position, size)])
+        self._position += size
+        return data
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._whole.length}[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position

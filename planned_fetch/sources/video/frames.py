@@ -1,0 +1,78 @@
+"""Reading the frames that a batch needs, a video at a time, with a bounded set of open decoders."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from planned_fetch.sources.tables.blobs import ByteRange
+
+if TYPE_CHECKING:
+    from planned_fetch.sources.video.decoder import Decoder
+    from planned_fetch.sources.video.timeline import Timeline
+
+# RGB, as [channel, height, width].
+Pixels: TypeAlias = npt.NDArray[np.uint8]
+ReadRanges: TypeAlias = Callable[[Sequence[ByteRange]], list[bytes]]
+
+# A decoder holds several pictures, and a timeline 8 bytes a frame.
+_MAX_IDLE_DECODERS = 16
+_MAX_TIMELINES = 4096
+
+
+class Frame(NamedTuple):
+    video: ByteRange
+    # Its place among the frames that decoding the whole video gives.
+    number: int
+
+
+def require_pyav() -> None:
+    if find_spec("av") is None:
+        raise ImportError(
+            "Reading video frames needs PyAV, from the extra `video`: pip install 'planned-fetch[video]'", name="av"
+        )
+
+
+class FrameReader:
+    """Safe under threads and forks with no lock: a thread takes a decoder out to use it. A pickled copy is empty."""
+
+    def __init__(self, read_ranges: ReadRanges) -> None:
+        self._read_ranges = read_ranges
+        self._idle: OrderedDict[ByteRange, Decoder] = OrderedDict()
+        self._timelines: OrderedDict[ByteRange, Timeline] = OrderedDict()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrameReader, (self._read_ranges,)
+
+    def read(self, frames: Sequence[Frame]) -> list[Pixels]:
+        wanted: dict[ByteRange, set[int]] = {}
+        for video, number in frames:
+            wanted.setdefault(video, set()).add(number)
+        # Open videos first, since opening the others may close them.
+        videos = sorted(wanted, key=lambda video: video not in self._idle)
+        pixels = {video: self._read_video(video, sorted(wanted[video])) for video in videos}
+        return [pixels[video][number] for video, number in frames]
+
+    def _read_video(self, video: ByteRange, numbers: list[int]) -> dict[int, Pixels]:
+        from planned_fetch.sources.video.decoder import Decoder
+
+        decoder = self._idle.pop(video, None) or Decoder(video, self._read_ranges, self._timelines.pop(video, None))
+        try:
+            pixels = decoder.read(numbers)
+        except BaseException:
+            decoder.close()
+            raise
+        self._timelines[video] = decoder.timeline
+        if self._idle.setdefault(video, decoder) is not decoder:
+            decoder.close()
+        # Another thread may empty either meanwhile.
+        with contextlib.suppress(KeyError):
+            while len(self._idle) > _MAX_IDLE_DECODERS:
+                self._idle.popitem(last=False)[1].close()
+            while len(self._timelines) > _MAX_TIMELINES:
+                self._timelines.popitem(last=False)
+        return pixels
