@@ -1,0 +1,166 @@
+"""Runs under a trainer, each in new processes, and what they must deliver.
+
+A framework takes seconds to import, so one host process imports it and forks every run.
+"""
+
+import concurrent.futures
+import importlib
+import multiprocessing
+import os
+import pickle
+import runpy
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from planned_fetch import DataLoader, PlannedSampleLoader, Planner
+from tests.examples.running import EXAMPLES
+from tests.ranks import LOOPBACK
+
+OFFLINE = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+# Five steps an epoch. The last has one sample, so a second rank or micro-batch gets a filler.
+LENGTH, GLOBAL_BATCH_SIZE, STEPS_PER_EPOCH, EPOCHS, SEED = 17, 4, 5, 3, 7
+
+
+class Crash(Exception):
+    """Ends a run without any goodbye from the trainer."""
+
+
+class Points:
+    def __init__(self, length=LENGTH, identity="points"):
+        self.length, self.identity = length, identity
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return {"index": index, "noise": torch.rand(()).item(), "labels": float(index)}
+
+
+def make_loader(kind="planned", *, world_size=1, micro_batches=1, identity="points", **options):
+    dataset = Points(identity=identity)
+    if kind == "planned":
+        planner = Planner(dataset, global_batch_size=GLOBAL_BATCH_SIZE, seed=SEED)
+        return PlannedSampleLoader(dataset, planner, micro_batches=micro_batches, **options)
+    batch_size = GLOBAL_BATCH_SIZE // world_size // micro_batches
+    return DataLoader(dataset, batch_size, shuffle=True, micro_batches=micro_batches, **options)
+
+
+def samples_of(batch):
+    return list(zip(batch["index"].tolist(), batch["noise"].tolist(), strict=True))
+
+
+def planned_steps(seed=SEED):
+    """Every step's samples, from a loader that no trainer has touched."""
+    loader = PlannedSampleLoader(Points(), Planner(LENGTH, global_batch_size=GLOBAL_BATCH_SIZE, seed=seed))
+    return [samples_of(batch) for _ in range(EPOCHS) for batch in loader]
+
+
+def joined_steps(batches_by_rank, micro_batches=1):
+    """Each step's samples, from the batches that every rank trained on. A filler is recorded as an empty batch."""
+    (count,) = set(map(len, batches_by_rank))
+    return [
+        [sample for batches in batches_by_rank for batch in batches[first : first + micro_batches] for sample in batch]
+        for first in range(0, count, micro_batches)
+    ]
+
+
+class Host:
+    def __init__(self, module):
+        context = multiprocessing.get_context("spawn")
+        self._pool = concurrent.futures.ProcessPoolExecutor(1, context, _import, (module,))
+        self._module = module
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self._pool.shutdown()
+
+    def run(self, function, *arguments, ranks=1, **keywords):
+        """What the module's function of that name returned on each rank. An error is raised, if all ranks had it."""
+        results = self._pool.submit(_fork, self._module, function, ranks, arguments, keywords).result()
+        errors = [result for result in results if isinstance(result, BaseException)]
+        if errors:
+            assert len(errors) == ranks, errors
+            raise errors[0]
+        return results
+
+    def run_example(self, name, *arguments, ranks=1):
+        """What it printed."""
+        with tempfile.NamedTemporaryFile("r") as output:
+            errors = self._pool.submit(_fork, __name__, "_example", ranks, (name, arguments, output.name), {})
+            assert errors.result() == [None] * ranks
+            return output.read()
+
+
+def _example(name, arguments, output):
+    sys.argv = [name, *map(str, arguments)]
+    with open(output, "a") as sys.stdout:
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    sys.stdout = sys.__stdout__
+
+
+def _import(module):
+    os.environ.update(OFFLINE | LOOPBACK)
+    torch.set_num_threads(1)
+    # Every optimizer imports it, which takes seconds.
+    importlib.import_module("torch._dynamo")
+    importlib.import_module(module)
+
+
+def _fork(module, name, world_size, arguments, keywords):
+    function = getattr(sys.modules[module], name)
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [
+            multiprocessing.get_context("fork").Process(
+                target=_run, args=(rank, world_size, Path(folder), function, arguments, keywords)
+            )
+            for rank in range(world_size)
+        ]
+        try:
+            for process in ranks:
+                process.start()
+            for process in ranks:
+                process.join(100)
+        finally:
+            for process in ranks:
+                process.kill()
+        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(world_size)]
+
+
+def _run(rank, world_size, folder, function, arguments, keywords):
+    # Or every fork would draw the same "random" seed.
+    torch.seed()
+    if world_size > 1:
+        ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world_size, "LOCAL_WORLD_SIZE": world_size}
+        # The frameworks want a port, but find the process group made and never open it.
+        os.environ.update({name: str(value) for name, value in ranks.items()}, MASTER_PORT="1")
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=world_size)
+    try:
+        result = function(*arguments, **keywords)
+    except Exception as error:
+        traceback.print_exc()
+        result = error
+    (folder / str(rank)).write_bytes(pickle.dumps(result))
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def world_size():
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def error_without(package, module):
+    """The message from importing an integration where its framework is missing."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+        del sys.modules[name]
+    for name in ("lightning", "accelerate", "transformers"):
+        sys.modules.pop(f"planned_fetch.integrations.{name}", None)
+    sys.modules[package] = None
+    importlib.import_module(module)
