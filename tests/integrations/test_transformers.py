@@ -1,0 +1,121 @@
+import pytest
+
+from planned_fetch import CheckpointMismatch
+from tests.integrations.trainer_runs import Host, joined_steps, planned_steps
+
+STEPS = planned_steps()
+# The event at which a run saves and crashes, and the steps that are trained by then.
+STOPS = {"mid-epoch": ("step", 7), "last batch": ("step", 5), "between epochs": ("epoch", 5)}
+
+
+@pytest.fixture(scope="module")
+def host():
+    with Host("tests.integrations.transformers_runs") as host:
+        yield host
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(host, tmp_path_factory):
+    (run,) = host.run("train", tmp_path_factory.mktemp("run"), eval_strategy="steps", eval_steps=2)
+    return run
+
+
+def steps_of(runs, micro_batches=1):
+    return joined_steps([run["batches"] for run in runs], micro_batches)
+
+
+def test_an_uninterrupted_run_follows_the_plan(uninterrupted):
+    assert uninterrupted["batches"] == STEPS
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("stop", STOPS.values(), ids=STOPS)
+def test_a_resumed_run_is_the_rest_of_the_uninterrupted_one(host, uninterrupted, tmp_path, stop, ranks):
+    options, done = {"dataloader_num_workers": 1, "ranks": ranks}, stop[1]
+    assert steps_of(host.run("train", tmp_path, stop=stop, **options)) == STEPS[:done]
+    runs = host.run("train", tmp_path, resume=True, **options)
+    assert steps_of(runs) == STEPS[done:]
+    assert runs[0]["weight"] == pytest.approx(uninterrupted["weight"])
+
+
+@pytest.mark.parametrize(("stop", "done"), [(("signal", 7), 7), (("signal", 4), 4), (("cut epoch", 7), 10)])
+def test_a_checkpoint_stands_where_the_optimizer_does(host, tmp_path, stop, done):
+    host.run("train", tmp_path, stop=stop)
+    assert steps_of(host.run("train", tmp_path, resume=True)) == STEPS[done:]
+
+
+def test_two_processes_go_on_as_one_that_accumulates(host, uninterrupted, tmp_path):
+    host.run("train", tmp_path, stop=("step", 7), ranks=2)
+    runs = host.run("train", tmp_path, resume=True, gradient_accumulation_steps=2)
+    assert steps_of(runs, micro_batches=2) == STEPS[7:]
+    assert runs[0]["weight"] == pytest.approx(uninterrupted["weight"])
+
+
+@pytest.mark.parametrize("loader", [{"kind": "planned"}, {"kind": "drop-in", "seed": 7}], ids=["planned", "drop-in"])
+def test_a_ready_loader_resumes_with_accumulation_over_its_steps(host, tmp_path, loader):
+    options = {"loader": loader, "gradient_accumulation_steps": 2, "ranks": 2}
+    assert steps_of(host.run("train", tmp_path, stop=("step", 4), **options)) == STEPS[:7]
+    assert steps_of(host.run("train", tmp_path, resume=True, **options)) == STEPS[7:]
+
+
+def test_a_loss_over_tokens_is_that_of_one_stock_process(host, tmp_path):
+    (stock,) = host.run("train_language_model", tmp_path, "stock")
+    for run in host.run("train_language_model", tmp_path, "planned", gradient_accumulation_steps=2, ranks=2):
+        assert run == pytest.approx(stock, abs=1e-5)
+
+
+@pytest.mark.parametrize(("length", "options"), [(13, {}), (15, {"batch_size": 2}), (13, {"kind": "seq2seq"})], ids=str)
+def test_evaluation_counts_each_sample_once(host, tmp_path, length, options):
+    for metrics in host.run("evaluate", tmp_path, length, ranks=2, **options):
+        assert metrics["predictions"] == list(range(length))
+        assert metrics["eval_indices"] == str(list(range(length)))
+        assert metrics["eval_loss"] == pytest.approx(sum(index**2 for index in range(length)) / length)
+
+
+def test_an_evaluation_loader_of_another_batch_size_is_refused(host, tmp_path):
+    with pytest.raises(ValueError, match="per_device_eval_batch_size=3"):
+        host.run("evaluate", tmp_path, 13, batch_size=3)
+
+
+@pytest.mark.parametrize(("stop", "ranks"), [(("epoch", 5), 1), (("step", 7), 2)])
+def test_a_changed_dataset_is_refused(host, tmp_path, stop, ranks):
+    host.run("train", tmp_path, stop=stop, ranks=ranks)
+    with pytest.raises(CheckpointMismatch, match="points in the checkpoint, others now"):
+        host.run("train", tmp_path, resume=True, identity="others", ranks=ranks)
+
+
+def test_a_position_inside_an_optimizer_step_is_refused(host, tmp_path):
+    host.run("train", tmp_path, stop=("step", 3), loader={"kind": "planned"})
+    with pytest.raises(CheckpointMismatch, match="Keep gradient_accumulation_steps"):
+        host.run("train", tmp_path, resume=True, loader={"kind": "planned"}, gradient_accumulation_steps=2)
+
+
+def test_a_stock_checkpoint_is_refused_unless_its_epoch_may_begin_again(host, tmp_path):
+    host.run("train", tmp_path, stop=("step", 7), kind="stock")
+    with pytest.raises(CheckpointMismatch, match="ignore_data_skip=True"):
+        host.run("train", tmp_path, resume=True)
+    assert steps_of(host.run("train", tmp_path, resume=True, ignore_data_skip=True)) == STEPS[5:13]
+
+
+def test_a_loader_that_bypasses_the_trainer_is_refused(host, tmp_path):
+    with pytest.raises(TypeError, match="as train_dataset"):
+        host.run("train", tmp_path, kind="own loader")
+
+
+@pytest.mark.parametrize("package", ["transformers", "accelerate"])
+def test_a_missing_framework_names_the_extra(host, package):
+    with pytest.raises(ModuleNotFoundError, match=r"planned-fetch\[transformers\]"):
+        host.run("error_without", package, "planned_fetch.integrations.transformers")
+
+
+def test_the_example_ends_with_the_same_loss_after_a_stop(host, tmp_path):
+    whole = host.run_example("train_transformers.py", tmp_path / "whole")
+    stopped = host.run_example("train_transformers.py", tmp_path / "parts", "--stop-at", 10)
+    resumed = host.run_example("train_transformers.py", tmp_path / "parts")
+    assert "from step 10" in resumed
+    assert stopped.splitlines()[-1] != resumed.splitlines()[-1] == whole.splitlines()[-1]
+
+
+def test_an_order_that_cannot_be_planned_is_refused(host, tmp_path):
+    with pytest.raises(TypeError, match="LengthGroupedSampler cannot be planned"):
+        host.run("train_language_model", tmp_path, "planned", train_sampling_strategy="group_by_length")
