@@ -69,7 +69,7 @@ def main(arguments):
         folder = Path(scratch, "rows")
         columns = write_files(folder)
         zephon_settings = [
-            *grid(runner=["inline"], parallelism=[1], max_batch=[1024, 4096, 16384]),
+            *grid(runner=["inline"], parallelism=[1], max_batch=[2048, 4096, 8192]),
             *grid(runner=["threads"], parallelism=[2], max_batch=[4096]),
         ]
         contenders = {
