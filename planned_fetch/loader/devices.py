@@ -10,6 +10,8 @@ from typing import Any
 import attrs
 import torch
 
+from planned_fetch.workers.contents import contents
+
 _Staged = tuple[Any, torch.Event | None]
 
 
@@ -72,7 +74,9 @@ class Stager:
             stream = torch.accelerator.current_stream(self._index)
             stream.wait_event(copied)
             # Or the allocator would give this memory to the next copy while the trainer's kernels still read it.
-            _map_tensors(batch, "record_stream", lambda tensor: tensor.record_stream(stream))
+            for leaf in contents(batch):
+                if isinstance(leaf, torch.Tensor) and leaf.device == self._device:
+                    leaf.record_stream(stream)
         return batch
 
     def close(self) -> None:
@@ -88,12 +92,9 @@ class Stager:
             return batch, None
         if self._stream is None:
             return _map_tensors(batch, "to", lambda leaf: leaf.to(self._device)), None
-        trainer_stream = torch.accelerator.current_stream(self._index)
+        # The current stream is this thread's own.
         torch.accelerator.set_stream(self._stream)
-        try:
-            return _map_tensors(batch, "to", self._copy_without_waiting), self._stream.record_event()
-        finally:
-            torch.accelerator.set_stream(trainer_stream)
+        return _map_tensors(batch, "to", self._copy_without_waiting), self._stream.record_event()
 
     def _copy_without_waiting(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):

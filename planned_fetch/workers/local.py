@@ -6,15 +6,14 @@ import queue
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import attrs
-import numpy as np
-import torch
 
 from planned_fetch.sources.routing import Style, leaves, style_of
 from planned_fetch.workers.board import Board, Desk
+from planned_fetch.workers.contents import estimated_bytes
 from planned_fetch.workers.crew import Crew, stack_of, work_alone
 from planned_fetch.workers.job import Job
 from planned_fetch.workers.reader import Reader, has_epoch_hooks
@@ -23,7 +22,6 @@ from planned_fetch.workers.tasks import Activity, Died, Done, Event, Recipe, Tas
 
 _WATCH_INTERVAL_S = 1.0
 _CLOSE_WAIT_S = 1.0
-_MAX_SIZING_DEPTH = 8
 
 
 @attrs.frozen
@@ -33,18 +31,6 @@ class _InHand:
 
     def open(self) -> Any:
         return self.value
-
-
-def _size_of(value: Any, depth: int = 0) -> int:
-    """An estimate, for the bound on prefetched bytes."""
-    if isinstance(value, torch.Tensor):
-        return value.numel() * value.element_size()
-    if hasattr(type(value), "__array_interface__"):  # Arrays, and Pillow's images.
-        return np.asarray(value).nbytes
-    inside = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", None)
-    if inside is None or depth == _MAX_SIZING_DEPTH:
-        return sys.getsizeof(value)
-    return sum(_size_of(item, depth + 1) for item in (inside.values() if isinstance(inside, Mapping) else inside))
 
 
 def _outcome(job: Job, desk: Desk, busy_s: float, size_of: Callable[[Any], int]) -> Event:
@@ -178,7 +164,7 @@ class ThreadExecutor:
         self._before_suspicion = None
 
         def conclude(job: Job, desk: Desk, busy_s: float) -> None:
-            event = None if board.is_cancelled(job.task.id) else _outcome(job, desk, busy_s, _size_of)
+            event = None if board.is_cancelled(job.task.id) else _outcome(job, desk, busy_s, estimated_bytes)
             results.put((job.task, event))
 
         self._crew = Crew(Reader(self._recipe), board, conclude, functools.partial(results.put, (None, Died(0, 1))))
