@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from planned_fetch.integrations.evaluation import gather_results
     from planned_fetch.loader.loader import PlannedSampleLoader
     from planned_fetch.sources.paimon import PaimonRows, PaimonWindows
+    from planned_fetch.sources.parquet import ParquetRows, ParquetWindows
     from planned_fetch.workers.errors import FetchError
     from planned_fetch.workers.seeding import rng
 
@@ -23,6 +24,8 @@ __all__ = [
     "FetchError",
     "PaimonRows",
     "PaimonWindows",
+    "ParquetRows",
+    "ParquetWindows",
     "PlannedSampleLoader",
     "Planner",
     "SampleKey",
@@ -40,6 +43,8 @@ _HEAVY = {
     "FetchError": "workers.errors",
     "PaimonRows": "sources.paimon",
     "PaimonWindows": "sources.paimon",
+    "ParquetRows": "sources.parquet",
+    "ParquetWindows": "sources.parquet",
     "PlannedSampleLoader": "loader.loader",
     "gather_results": "integrations.evaluation",
     "rng": "workers.seeding",

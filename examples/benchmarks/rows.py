@@ -12,7 +12,7 @@ import torch
 from harness import OURS, compare, grid, options
 from loaders import ours
 
-from planned_fetch.sources.parquet import ParquetRows
+from planned_fetch import ParquetRows
 
 ROW_COUNT = 200_000
 FILE_COUNT = 10

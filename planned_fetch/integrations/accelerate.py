@@ -42,8 +42,6 @@ class PreparedLoader:
 
     # Accelerate trims this many repeated samples from a last batch. Ours repeats none but fillers.
     remainder = 0
-    # With it, `skip_first_batches` gets as far as the sampler, whose refusal names the remedy.
-    prefetch_factor = None
 
     def __init__(
         self, accelerator: Accelerator, loader: PlannedSampleLoader, accumulated: int, *, evaluation: bool

@@ -36,6 +36,9 @@ class PlannedSampleLoader:
     Every option is described in docs/loader.md. Those that torch's `DataLoader` has keep their meaning.
     """
 
+    # Only so that code which rebuilds torch's loaders gets as far as `batch_sampler`, which explains its refusal.
+    prefetch_factor = None
+
     def __init__(
         self,
         dataset: Any,

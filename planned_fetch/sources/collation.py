@@ -47,6 +47,13 @@ def allocate_private(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor
     return torch.empty(*shape or [()], dtype=dtype, device=_CPU)
 
 
+def is_plain_tensor(value: Any) -> bool:
+    """Whether its dtype, shape and bytes in the CPU's memory are all that there is to it."""
+    if type(value) is not torch.Tensor or not value.is_cpu or value.layout is not torch.strided:
+        return False
+    return not (value.requires_grad or value.is_nested or value.is_quantized or value.__dict__)
+
+
 def collate(samples: Sequence[Any], allocate: Allocate = allocate_private, *, keep_irregular: bool = False) -> Any:
     """The structures and dtypes of torch's `default_collate`, with tensors always contiguous.
 
@@ -65,6 +72,7 @@ class Collator:
         self.stacks_as_torch_does = leaves[torch.Tensor] is stack_tensors and leaves[np.ndarray] is _stack_arrays
         if keep_irregular:
             leaves = {kind: _or_list(leaf) for kind, leaf in leaves.items()} | dict.fromkeys(_KEPT_WHOLE, _as_list)
+            leaves[list] = _transposed_if_alike
         self._leaves = leaves | {StackedRow: _already_stacked}
 
     def __call__(self, samples: Sequence[Any], allocate: Allocate) -> Any:
@@ -84,9 +92,9 @@ def stack_tensors(values: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     if first.is_nested or first.layout != torch.strided:
         return torch_collate.collate_tensor_fn(values)  # Raises torch's own explanation.
     dtype = first.dtype
-    if not first.is_cpu or first.is_quantized or any(
+    if not is_plain_tensor(first) or any(
         type(value) is not torch.Tensor or value.dtype != dtype or value.requires_grad for value in values
-    ):  # fmt: skip
+    ):
         return torch.stack(tuple(values))
     allocate = getattr(collate_fn_map, "allocate", allocate_private)
     return torch.stack(tuple(values), out=allocate((len(values), *first.shape), dtype))
@@ -122,14 +130,27 @@ def _already_stacked(values: Sequence[StackedRow], *, collate_fn_map: _Leaves) -
 
 
 def _as_list(values: Sequence[Any], *, collate_fn_map: _Leaves) -> list[Any]:
-    return list(values)
+    return [_unmarked(value) for value in values]
+
+
+def _unmarked(value: Any) -> Any:
+    """A batch holds plain lists and dicts, so that it can be saved and loaded without this package."""
+    if isinstance(value, WholeList):
+        return [_unmarked(item) for item in value]
+    return dict(value) if isinstance(value, WholeDict) else value
+
+
+def _transposed_if_alike(values: Sequence[Any], *, collate_fn_map: _Leaves) -> list[Any]:
+    if set(map(type, values)) != {list} or len(set(map(len, values))) > 1:
+        return _as_list(values, collate_fn_map=collate_fn_map)
+    return [torch_collate.collate(column, collate_fn_map=collate_fn_map) for column in zip(*values, strict=True)]
 
 
 def _or_list(leaf: _Leaf) -> _Leaf:
     def stack_or_list(values: Sequence[Any], *, collate_fn_map: _Leaves) -> Any:
         shape = getattr(values[0], "shape", ())
-        if any(isinstance(value, _KEPT_WHOLE) or getattr(value, "shape", ()) != shape for value in values):
-            return list(values)
+        if any(isinstance(value, (list, *_KEPT_WHOLE)) or getattr(value, "shape", ()) != shape for value in values):
+            return _as_list(values, collate_fn_map=collate_fn_map)
         return leaf(values, collate_fn_map=collate_fn_map)
 
     return stack_or_list

@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 import torch
 
-from planned_fetch.sources.collation import TORCH_DTYPES, Allocate, StackedRow
+from planned_fetch.sources.collation import TORCH_DTYPES, Allocate, StackedRow, is_plain_tensor
 
 _MIN_BYTES = 2**14
 _Path = tuple[Any, ...]
@@ -80,14 +80,7 @@ class Prestacker:
 
 
 def _is_plain(leaf: Any) -> bool:
-    if type(leaf) is np.ndarray:
-        return leaf.dtype in TORCH_DTYPES
-    return (
-        type(leaf) is torch.Tensor
-        and leaf.is_cpu
-        and leaf.layout == torch.strided
-        and not (leaf.requires_grad or leaf.is_nested or leaf.is_quantized)
-    )
+    return leaf.dtype in TORCH_DTYPES if type(leaf) is np.ndarray else is_plain_tensor(leaf)
 
 
 def _map_leaves(value: Any, apply: Callable[[Any, _Path], Any], path: _Path = ()) -> Any:

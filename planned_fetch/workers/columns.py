@@ -9,11 +9,11 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from planned_fetch.sources.collation import TORCH_DTYPES
+from planned_fetch.sources.collation import TORCH_DTYPES, is_plain_tensor
 from planned_fetch.workers.packing import MIN_SHARED_BYTES
 
 _ARRAY_LAYOUT = operator.attrgetter("dtype", "shape", "strides")
-_TENSOR_LAYOUT = operator.attrgetter("dtype", "shape", "is_cpu", "requires_grad")
+_TENSOR_LAYOUT = operator.attrgetter("dtype", "shape")
 
 
 @attrs.frozen
@@ -52,11 +52,8 @@ def _are_alike_arrays(arrays: Sequence[npt.NDArray[Any]]) -> bool:
 
 
 def _are_alike_tensors(tensors: Sequence[torch.Tensor]) -> bool:
-    if any(t.is_nested or t.layout is not torch.strided or t.__dict__ or not t.is_contiguous() for t in tensors):
-        return False
-    first = tensors[0]
-    is_simple = first.is_cpu and not (first.requires_grad or first.is_quantized)
-    return is_simple and first.nbytes < MIN_SHARED_BYTES and len(set(map(_TENSOR_LAYOUT, tensors))) == 1
+    is_simple = all(map(is_plain_tensor, tensors)) and all(map(torch.Tensor.is_contiguous, tensors))
+    return is_simple and tensors[0].nbytes < MIN_SHARED_BYTES and len(set(map(_TENSOR_LAYOUT, tensors))) == 1
 
 
 def _dicts(names: tuple[Any, ...], columns: list[list[Any]]) -> list[Any]:

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from planned_fetch.sources.collation import TORCH_DTYPES, allocate_private
+from planned_fetch.sources.collation import TORCH_DTYPES, allocate_private, is_plain_tensor
 from planned_fetch.workers.arena import Bytes, Slots
 from planned_fetch.workers.reader import Memory
 
@@ -87,10 +87,7 @@ def _reduce_array(array: npt.NDArray[Any]) -> Any:
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     """Only the tensor's own bytes: torch pickles the whole storage behind a view, through `torch.save`."""
-    is_plain = tensor.is_cpu and tensor.layout == torch.strided and not (
-        tensor.requires_grad or tensor.is_nested or tensor.is_quantized or tensor.__dict__
-    )  # fmt: skip
-    if not is_plain or not tensor.numel():
+    if not is_plain_tensor(tensor) or not tensor.numel():
         return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
     if not tensor.is_contiguous():
         # Keep the layout, such as channels-last: it decides which kernels the trainer runs.

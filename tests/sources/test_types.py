@@ -75,7 +75,8 @@ def test_what_a_cell_becomes_alone_and_in_a_batch(tmp_path, name):
         with PlannedSampleLoader(dataset, planner, num_workers=num_workers) as loader:
             batches = list(loader)
         assert [row["x"] for row in rows_in(batches)] == plain(cells)
-        assert layout(batches[0]["x"][0]) == layout(expected)
+        unmarked = {WholeList: list, WholeDict: dict}.get(type(expected), lambda cell: cell)(expected)
+        assert layout(batches[0]["x"][0]) == layout(unmarked)
 
 
 def test_a_tensor_column_with_nulls():

@@ -167,5 +167,8 @@ def test_irregular_table_cells_are_kept_one_entry_a_sample():
         {"number": None, "ragged": torch.ones(2), "words": WholeList("cd"), "regular": torch.ones(2)},
     ]
     batch = collate(samples, keep_irregular=True)
-    assert all(frozen(batch[name]) == frozen([s[name] for s in samples]) for name in ("number", "ragged", "words"))
+    assert all(frozen(batch[name]) == frozen([s[name] for s in samples]) for name in ("number", "ragged"))
+    assert frozen(batch["words"]) == frozen([["a", "b"], ["c", "d"]])
+    mixed = [[None, torch.tensor(1)], torch.ones(2)]
+    assert all(frozen(collate(values, keep_irregular=True)) == frozen(values) for values in (mixed, mixed[::-1]))
     assert torch.equal(batch["regular"], torch.ones(2, 2))
