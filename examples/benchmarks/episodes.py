@@ -6,6 +6,7 @@ import tempfile
 import numpy as np
 import pyarrow as pa
 import torch
+from pypaimon import CatalogFactory, Schema
 from pypaimon.multimodal import connect
 
 from planned_fetch import PaimonWindows
@@ -35,12 +36,38 @@ def temporary_table(rows):
         yield table
 
 
+@contextlib.contextmanager
+def temporary_keyed_table(rows):
+    """A primary-key table that was never compacted. Its last commit writes every tenth row again."""
+    with tempfile.TemporaryDirectory(prefix="planned-fetch-benchmark-") as warehouse:
+        catalog = CatalogFactory.create({"warehouse": warehouse})
+        catalog.create_database("default", True)
+        keys = ["episode_index", "frame_index"]
+        schema = Schema.from_pyarrow_schema(rows.schema, primary_keys=keys, options={"bucket": "4"})
+        catalog.create_table("default.frames", schema, False)
+        table, size = catalog.get_table("default.frames"), len(rows) // COMMITS
+        for part in [*(rows.slice(commit * size, size) for commit in range(COMMITS)), rows[::10]]:
+            builder = table.new_batch_write_builder()
+            writer = builder.new_write()
+            writer.write_arrow(part)
+            builder.new_commit().commit(writer.prepare_commit())
+            writer.close()
+        yield table
+
+
+def our_dataset(table, **blob_transforms):
+    return PaimonWindows(table, column_transforms=blob_transforms, **_settings(blob_transforms))
+
+
+def _settings(blob_columns):
+    return {"columns": [*FRAME_OFFSETS, *blob_columns], "frame_offsets": FRAME_OFFSETS, "boundary": "pad"}
+
+
 def both_datasets(table, **blob_transforms):
     """Ours and pypaimon's, checked to give the same tensors."""
-    settings = {"columns": [*FRAME_OFFSETS, *blob_transforms], "frame_offsets": FRAME_OFFSETS, "boundary": "pad"}
-    ours = PaimonWindows(table, column_transforms=blob_transforms, **settings)
+    ours = our_dataset(table, **blob_transforms)
     transforms = dict.fromkeys(FRAME_OFFSETS, as_tensor) | blob_transforms
-    theirs = table.scan().to_contiguous_window_dataset(column_transforms=transforms, **settings)
+    theirs = table.scan().to_contiguous_window_dataset(column_transforms=transforms, **_settings(blob_transforms))
     for index in (0, len(theirs) // 3, -1):
         torch.testing.assert_close(ours[index], theirs[index], rtol=0, atol=0)
     return ours, theirs

@@ -3,7 +3,19 @@
 from functools import partial
 
 import numpy as np
-from episodes import BATCH_SIZE, EPISODE_LENGTH, FLOATS, FRAME_OFFSETS, PEER, both_datasets, frames_of, temporary_table
+from episodes import (
+    BATCH_SIZE,
+    COMMITS,
+    EPISODE_LENGTH,
+    FLOATS,
+    FRAME_OFFSETS,
+    PEER,
+    both_datasets,
+    frames_of,
+    our_dataset,
+    temporary_keyed_table,
+    temporary_table,
+)
 from harness import OURS, compare, grid, options
 from loaders import ours, stateful_loader
 
@@ -29,10 +41,14 @@ def numpy_gather(rows):
 
 def main(arguments):
     rows = frames_of(EPISODE_COUNT)
-    with temporary_table(rows) as table:
+    with temporary_table(rows) as table, temporary_keyed_table(rows) as keyed:
         our_windows, their_windows = both_datasets(table)
+        # Both are pinned, so they do not see this. An episode of each commit goes.
+        table.delete(f"episode_index IN {tuple(range(7, EPISODE_COUNT, EPISODE_COUNT // COMMITS))}")
+        kinds = {"ours, primary key": our_dataset(keyed), "ours, deletion vectors": our_dataset(table)}
         contenders = {
             OURS: (partial(ours, our_windows, BATCH_SIZE), grid(num_workers=[0, 1, 2])),
+            **{name: (partial(ours, kind, BATCH_SIZE), grid(num_workers=[0, 1, 2])) for name, kind in kinds.items()},
             PEER: (partial(stateful_loader, their_windows, BATCH_SIZE), grid(num_workers=[0, 2, 4])),
             "NumPy gather (the limit)": (partial(numpy_gather, rows), grid()),
         }

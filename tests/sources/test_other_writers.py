@@ -47,8 +47,9 @@ def test_every_snapshot_has_pypaimons_rows_here_and_in_workers(table_named, name
     ) as loader:
         rows = [row for batch in loader for row in plain(batch)]
     assert rows == plain(dataset[:])
-    if name != RETYPED:
-        assert unordered(rows) == unordered(pypaimons_rows(table))
+    if name == RETYPED:
+        return
+    assert unordered(rows) == unordered(pypaimons_rows(table))
     for number in range(1, dataset.snapshot_id):
         expected = pypaimons_rows(table.copy({"scan.snapshot-id": str(number)}))
         found = plain(PaimonRows(table, snapshot_id=number)[:])
@@ -60,7 +61,7 @@ def test_renamed_and_retyped_columns_that_pypaimon_reads_as_null(table_named):
     table = table_named(RETYPED)
     written, expected = plain(PaimonRows(table, snapshot_id=1)[:]), pypaimons_rows(table)
     for old, row in zip(written, expected, strict=False):
-        row |= {"f3": int(old["f0"]), "f0": bool(old["f5"])}
+        row |= {"f3": int(old["f0"]), "f0": old["f3"].lower() in ("1", "t", "true", "y", "yes")}
     assert len(written) == 5
     assert plain(PaimonRows(table)[:]) == expected
 

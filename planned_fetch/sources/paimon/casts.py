@@ -22,7 +22,7 @@ _ALWAYS_RIGHT = {
 # Arrow's cast is Paimon's for the values that pass its checks.
 _RIGHT_IF_SAFE = {
     "number": ("number",),
-    "text": ("number", "date", "timestamp"),
+    "text": ("number", "flag", "date", "timestamp"),
     "date": ("timestamp",),
     "timestamp": ("timestamp",),
 }
@@ -52,7 +52,7 @@ def depends_on_values(before: pa.DataType, now: pa.DataType) -> bool:
 
 def keeps_values(values: pa.ChunkedArray, now: pa.DataType) -> bool:
     try:
-        cast = values.cast(now)
+        cast = library.as_booleans(values) if now == pa.bool_() else values.cast(now)
         # Arrow's own check lets a float round to a decimal, and a decimal to a float.
         return _family(values.type) == "text" or bool(cast.cast(values.type).equals(values))
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -69,4 +69,4 @@ def _family(kind: pa.DataType) -> str:
         return "number"
     if pa.types.is_timestamp(kind) and kind.tz is None:
         return "timestamp"
-    return {pa.string(): "text", pa.date32(): "date"}.get(kind, "other")
+    return {pa.string(): "text", pa.date32(): "date", pa.bool_(): "flag"}.get(kind, "other")

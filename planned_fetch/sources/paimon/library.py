@@ -1,9 +1,11 @@
 """All that we import from pypaimon, or use of its private parts."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from pypaimon.common.predicate import Predicate
 from pypaimon.common.uri_reader import UriReaderFactory
 from pypaimon.deletionvectors.apply_deletion_vector_reader import ApplyDeletionVectorReader
@@ -12,6 +14,7 @@ from pypaimon.filesystem.local_file_io import LocalFileIO
 from pypaimon.read.interval_partition import IntervalPartition
 from pypaimon.read.merge_engine_support import check_supported
 from pypaimon.read.query_auth_split import QueryAuthSplit
+from pypaimon.read.reader.data_file_batch_reader import DataFileBatchReader
 from pypaimon.read.reader.format_blob_reader import FormatBlobReader
 from pypaimon.read.reader.iface.record_batch_reader import _polars_arrow_array
 from pypaimon.read.split import DataSplit
@@ -130,15 +133,15 @@ def decode(table: Any, block: Any, columns: Sequence[str], restrictions: Any = N
     if ROW_ID in columns or (table.options.data_evolution_enabled() and written.isdisjoint(columns)):
         fields.append(SpecialFields.ROW_ID)
     reader = table.new_read_builder().with_read_type(fields).new_read()
-    if table.primary_keys and not block.raw_convertible:
-        _merge_without_polars(reader)
+    build = reader._build_split_read
+    reader._build_split_read = lambda *arguments, **keywords: _mended(build(*arguments, **keywords))
     split = block if restrictions is None else QueryAuthSplit(block, restrictions)
     return reader.to_arrow([split], parallelism=1).select(columns)
 
 
 def versions_in(table: Any, block: Any, fields: Sequence[Any]) -> Iterator[pa.Table]:
     """For each file of a primary-key table, its undeleted records: key, sequence number, kind and `fields`."""
-    read = MergeFileSplitRead(table, None, list(fields), block, row_tracking_enabled=False)
+    read = _mended(MergeFileSplitRead(table, None, list(fields), block, row_tracking_enabled=False))
     schema = pa.schema([(field.name, arrow_type(field.type)) for field in read.read_fields])
     for file, deletions in with_deletions(block):
         reader = read.file_reader_supplier(file, True, read._get_final_read_data_fields(), False)
@@ -151,29 +154,38 @@ def versions_in(table: Any, block: Any, fields: Sequence[Any]) -> Iterator[pa.Ta
         yield pa.Table.from_batches(batches, schema)
 
 
-def _merge_without_polars(reader: Any) -> None:
-    """pypaimon gets a merge's rows through polars, which deadlocks after a fork and drops nanoseconds."""
-    build = reader._build_split_read
+def as_booleans(texts: "pa.Array | pa.ChunkedArray") -> "pa.Array | pa.ChunkedArray":
+    """Paimon's cast, which knows more words than Arrow's. Raises `ArrowInvalid` for others."""
+    words = pc.replace_substring_regex(pc.ascii_lower(texts), "^(t|y|yes)$", "true")
+    return pc.replace_substring_regex(words, "^(f|n|no)$", "false").cast(pa.bool_())
 
-    def tuples_of(batch: pa.RecordBatch | None) -> Iterator[tuple[Any, ...]] | None:
-        if batch is None:
-            return None
-        # Its aggregates expect a map as polars would give it.
-        return zip(*(_polars_arrow_array(column).to_pylist() for column in batch.columns), strict=True)
 
-    def build_split_read(*arguments: Any, **keywords: Any) -> Any:
-        read = build(*arguments, **keywords)
-        supply = read.file_reader_supplier
+def _mended(read: Any) -> Any:
+    """The reader of a split, with two changes to its readers of files."""
+    supply = read.file_reader_supplier
 
-        def file_reader(*arguments: Any, **keywords: Any) -> Any:
-            batches = supply(*arguments, **keywords)
-            batches.tuple_iterator = lambda: tuples_of(batches.read_arrow_batch())
-            return batches
+    def file_reader(*arguments: Any, **keywords: Any) -> Any:
+        # Through a proxy, since a cycle would keep the file's buffers until the collector runs.
+        reader: Any = weakref.proxy(supplied := supply(*arguments, **keywords))
 
-        read.file_reader_supplier = file_reader
-        return read
+        def cast(array: pa.Array, old: Any, new: Any) -> pa.Array:
+            to_booleans = array.type == pa.string() and arrow_type(new) == pa.bool_()
+            return (
+                as_booleans(array) if to_booleans else DataFileBatchReader._align_array_by_id(reader, array, old, new)
+            )
 
-    reader._build_split_read = build_split_read
+        def tuples() -> Iterator[tuple[Any, ...]] | None:
+            """A merge's rows would come through polars, which deadlocks after a fork and drops nanoseconds."""
+            if (batch := reader.read_arrow_batch()) is None:
+                return None
+            # The aggregates expect a map as polars would give it.
+            return zip(*(_polars_arrow_array(column).to_pylist() for column in batch.columns), strict=True)
+
+        reader._align_array_by_id, reader.tuple_iterator = cast, tuples
+        return supplied
+
+    read.file_reader_supplier = file_reader
+    return read
 
 
 def descriptor_of(reference: bytes) -> Any:

@@ -61,10 +61,11 @@ class Decoder:
 
     def _rewound(self) -> Any:
         self.close()
-        container = av.open(_RangeFile(self._video, self._read_ranges), "r", buffer_size=_READ_BYTES)
-        if not container.streams.video:
+        file = _RangeFile(self._video, self._read_ranges)
+        container: Any = av.open(file, "r", buffer_size=_READ_BYTES, metadata_errors="ignore")
+        if not container.streams.video or container.streams.video[0].codec_context is None:
             container.close()
-            raise self._corrupt("it has no video stream")
+            raise self._corrupt("it has no video stream in a codec that PyAV knows")
         self._stream = container.streams.video[0]
         self._stream.codec_context.thread_count = 1
         # By default, a decoder paints over damage. H.264's marks such frames, and would stop at sound ones too.
