@@ -61,6 +61,12 @@ class PreparedLoader:
             raise AttributeError(name)
         return getattr(self.loader, name)
 
+    def __enter__(self) -> "PreparedLoader":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.loader.close()
+
     def __len__(self) -> int:
         return len(self.loader)
 
@@ -149,8 +155,9 @@ def _gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_ob
 
     are_objects = use_gather_object or not _has_only_tensors(input_data)
     own = input_data if are_objects else recursively_apply(trimmed, input_data)
-    # By the share's rank, so that replicas count once.
-    parts = list(dict(gather_object([] if any(plan.padding) else [(share.rank, own)])).values())
+    # Replicas count once. The loader's own rank will not do: over data that is already divided, each has rank 0.
+    owner = share.rank if share.world_size > 1 else accelerator.process_index // run.ranks.replication
+    parts = list(dict(gather_object([] if any(plan.padding) else [(owner, own)])).values())
     if not parts:
         return [] if are_objects else recursively_apply(lambda tensor: tensor[:0].to(accelerator.device), own)
     if not are_objects:

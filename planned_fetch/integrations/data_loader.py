@@ -17,10 +17,14 @@ from planned_fetch.integrations.distributed import draw_seed
 from planned_fetch.integrations.samplers import AlsoSetsEpoch, Translation, translate
 from planned_fetch.loader.loader import PlannedSampleLoader
 from planned_fetch.loader.ranks import Ranks, whole_job
-from planned_fetch.loader.sampler import SamplerStandIn
 from planned_fetch.planning.planner import Planner, replanned
 
 _Sample = TypeVar("_Sample", covariant=True)
+
+_FIXED = frozenset({
+    "batch_sampler", "batch_size", "collate_fn", "drop_last", "generator", "multiprocessing_context", "num_workers",
+    "persistent_workers", "pin_memory", "prefetch_factor", "sampler", "timeout", "worker_init_fn",
+})  # fmt: skip
 
 
 class DataLoader(PlannedSampleLoader, Generic[_Sample]):
@@ -77,13 +81,14 @@ class DataLoader(PlannedSampleLoader, Generic[_Sample]):
         ranks = Ranks.checked(rank, world_size, process_group, replication)
 
         self.batch_size = None if batch_size is None else integer_in(batch_size, "batch_size", 1)
-        self.drop_last, self.generator = bool(drop_last), generator
-        self.num_workers, self.pin_memory = num_workers, pin_memory
         self.collate_fn = collate_fn or (data.default_convert if batch_size is None else data.default_collate)
+        self.drop_last, self.generator, self.pin_memory = bool(drop_last), generator, pin_memory
+        self.num_workers, self.timeout, self.worker_init_fn = num_workers, timeout, worker_init_fn
+        self.prefetch_factor, self.persistent_workers = prefetch_factor, persistent_workers
+        self.multiprocessing_context = multiprocessing_context
         self._has_seed = seed is not None
-        self._awaits_ranks = not ranks.are_given
+        self._users_sampler, self._order = sampler, order.shuffle
         self._step_size = (self.batch_size or 1) * integer_in(options.get("micro_batches", 1), "micro_batches", 1)
-        self._replication = ranks.replication
         planner = Planner(
             dataset,
             global_batch_size=self._step_size * (ranks.resolve().world_size if ranks.are_given else 1),
@@ -102,25 +107,41 @@ class DataLoader(PlannedSampleLoader, Generic[_Sample]):
             multiprocessing_context=multiprocessing_context,
             prefetch_factor=prefetch_factor,
             persistent_workers=bool(persistent_workers),
-            world_size=1,
+            rank=rank,
+            world_size=world_size,
+            process_group=process_group,
+            replication=replication,
             **options,
         )
-        if ranks.are_given:
-            self._run.ranks = ranks
+        self._awaits_ranks = not ranks.are_given
+        if self._awaits_ranks:
+            self._run.ranks = Ranks(rank=0, world_size=1)
         self._run.seed_is_free = not self._has_seed
         self._run.cursor.restarts_after_break = not planner.shuffle
         if isinstance(sampler, data.DistributedSampler):
             self._follow(sampler)
+        self._is_built = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and getattr(self, "_is_built", False):
+            raise ValueError(f"{name} cannot be changed once a DataLoader is made. Make another.")
+        super().__setattr__(name, value)
 
     def __iter__(self) -> Iterator[Any]:
-        self._warn_if_unsharded()
+        self._check_before_a_pass()
         return super().__iter__()
 
     def endless(self) -> Iterator[Any]:
-        self._warn_if_unsharded()
+        self._check_before_a_pass()
         return super().endless()
 
-    def _warn_if_unsharded(self) -> None:
+    def _check_before_a_pass(self) -> None:
+        sampler, length = self._users_sampler, self._run.recipe.length
+        if sampler is not None and translate(sampler, length, self.drop_last).shuffle != self._order:
+            raise ValueError(
+                "The sampler's weights or indices have changed since the DataLoader was made, and a checkpoint "
+                "could not say when. Make a new DataLoader, and call its set_epoch()."
+            )
         if self._awaits_ranks and self._run.required_planner().shuffle and (peers := whole_job()):
             warnings.warn(
                 f"This DataLoader shuffles but is not sharded, so each of the {len(peers.ranks)} ranks reads every "
@@ -139,17 +160,15 @@ class DataLoader(PlannedSampleLoader, Generic[_Sample]):
         super().load_state_dict(state)
 
     def _shard(self, ranks: Ranks) -> None:
-        if not self._awaits_ranks:
-            return
-        ranks = Ranks.checked(ranks.rank, ranks.world_size, ranks.group, self._replication)
-        planner = self._run.required_planner()
-        self._run.replan(replanned(planner, global_batch_size=self._step_size * ranks.resolve().world_size))
-        self._run.ranks, self._awaits_ranks = ranks, False
+        super()._shard(ranks)
+        global_batch_size = self._step_size * self._run.ranks.resolve().world_size
+        self._run.replan(replanned(self._run.required_planner(), global_batch_size=global_batch_size))
+        self._awaits_ranks = False
 
     def _follow(self, sampler: "data.DistributedSampler[Any]") -> None:
-        stand_in = SamplerStandIn(self._run.cursor)
-        stand_in.set_epoch(sampler.epoch)
-        vars(sampler)["set_epoch"] = AlsoSetsEpoch(sampler.set_epoch, stand_in.set_epoch)
+        self._run.cursor.set_epoch(sampler.epoch)
+        # The cursor's, not the loader's: a sampler that is kept must not keep the workers.
+        vars(sampler)["set_epoch"] = AlsoSetsEpoch(sampler.set_epoch, self._run.cursor.set_epoch)
         self.sampler = sampler
 
 

@@ -1,5 +1,6 @@
 """Results from all ranks, each sample's once."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -29,7 +30,11 @@ def gather_results(loader: PlannedSampleLoader, results: Iterable[tuple[StepPlan
         raise ValueError("No rank has any result to gather.")
     indices, draws, values = zip(*batches, strict=True)
     keys = np.stack([np.concatenate(indices), np.concatenate(draws)], axis=1)
-    return _joined(list(values), np.unique(keys, axis=0, return_index=True)[1])
+    order = np.unique(keys, axis=0, return_index=True)[1]
+    planner = loader._run.required_planner()
+    if len(order) < (expected := min(planner._epoch_size, planner.steps_per_epoch * planner.global_batch_size)):
+        warnings.warn(f"The results are those of only {len(order)} of an epoch's {expected} samples.", stacklevel=2)
+    return _joined(list(values), order)
 
 
 def _from_all_ranks(loader: PlannedSampleLoader, own: list[Any]) -> list[list[Any]]:
@@ -46,6 +51,8 @@ def _from_all_ranks(loader: PlannedSampleLoader, own: list[Any]) -> list[list[An
 def _checked(value: Any, plan: StepPlan) -> Any:
     if isinstance(value, Mapping):
         return {name: _checked(item, plan) for name, item in value.items()}
+    if isinstance(value, tuple) and all(isinstance(item, str | bytes) for item in value):
+        value = list(value)  # As torch collates the strings of tuple samples.
     if isinstance(value, tuple):
         return tuple(_checked(item, plan) for item in value)
     shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", ())

@@ -136,7 +136,7 @@ class PlannedLoading(Callback):
         done = place.batch + total - place.total
         # `is_last_batch` is true from the moment that batch is fetched until the next epoch is under way.
         is_all_trained = done > place.batch and _batches_delivered(loader) == place.epoch * len(loader) + done
-        if trainer.is_last_batch and is_all_trained:
+        if done == len(loader) or (trainer.is_last_batch and is_all_trained):
             return _Place(place.epoch + 1, 0, total)
         unapplied = done % max(trainer.accumulate_grad_batches, loader._run.micro_batches)
         return _Place(place.epoch, done - unapplied, total - unapplied)

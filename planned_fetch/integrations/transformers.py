@@ -38,8 +38,9 @@ class PlannedTrainer(Trainer):
     _loader: PlannedSampleLoader
     # `Trainer` takes all the batches of an optimizer step before it trains on any.
     _untrained: tuple[tuple[Any, StepPlan], ...] = ()
-    # The loader's position before it gave those batches, under the `global_step` of that moment.
-    _position_before: dict[int, dict[str, int]]
+    # The loader's position before and after it gave those batches, under the `global_step` that each belongs to.
+    # The loader itself may have moved since, if a callback or an evaluation has iterated it.
+    _positions: dict[int, dict[str, int]]
 
     def _get_dataloader(
         self,
@@ -81,6 +82,7 @@ class PlannedTrainer(Trainer):
             # A planned step is then an optimizer step, whichever way processes and accumulation divide it.
             micro_batches=args.gradient_accumulation_steps if is_training else 1,
             replication=self.get_tp_size() * self.get_cp_size(),
+            agreement_timeout=args.ddp_timeout,
             num_workers=args.dataloader_num_workers,
             prefetch_factor=args.dataloader_prefetch_factor,
             persistent_workers=args.dataloader_persistent_workers and is_training,
@@ -96,14 +98,14 @@ class PlannedTrainer(Trainer):
             )
         if self.get_sp_size() > 1:
             raise ValueError("Sequence parallelism divides batches behind the loader's back. Use the stock Trainer.")
-        self._loader, self._position_before = dataloader.loader, {}
+        self._loader, self._positions = dataloader.loader, {}
         return super().set_initial_training_values(args, dataloader)  # type: ignore[arg-type]
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         # A signal can save while batches are taken but not yet applied, before `global_step` has moved on.
-        position = self._position_before.get(self.state.global_step, {})
-        if self.control.should_epoch_stop and self._loader.last_plan is not None:
-            epoch = self._loader.last_plan.epoch + 1
+        position = self._positions.get(self.state.global_step, {})
+        if self.control.should_epoch_stop and position:
+            epoch = position["epoch"] + 1
             position = {"step": self._loader._run.required_planner().steps(epoch).start, "epoch": epoch}
         # The one place in trainer_state.json that takes a key of ours.
         stored: Any = self.state.stateful_callbacks
@@ -136,12 +138,14 @@ class PlannedTrainer(Trainer):
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         loader = self._loader
-        self._position_before = {self.state.global_step: {"step": loader.step, "epoch": loader.epoch}}
+        global_step = self.state.global_step
+        self._positions = {global_step: {"step": loader.step, "epoch": loader.epoch}}
         self._untrained = ()
 
         def noted(batch: Any) -> Any:
             assert loader.last_plan is not None
             self._untrained += ((batch, loader.last_plan),)
+            self._positions[global_step + 1] = {"step": loader.step, "epoch": loader.last_plan.epoch}
             return batch
 
         return super().get_batch_samples(map(noted, epoch_iterator), num_batches, device)

@@ -1,4 +1,4 @@
-"""The one check that all ranks are about to deliver the same run."""
+"""The check that all ranks are about to deliver the same run."""
 
 from collections import defaultdict
 from typing import Any
@@ -19,7 +19,8 @@ _REMEDIES = {
 def agree(share: Share, start: Checkpoint, options: dict[str, int], *, seed_is_free: bool, wait_s: float | None) -> int:
     """Raise on every rank if any differs. Returns the seed, which for a rank whose own is free is the leader's."""
     assert share.peers is not None
-    fields = {"seed": start.seed, "step": start.step, **dict(start.dataset.fields + start.plan.fields), **options}
+    position = {"seed": start.seed, "step": start.step, "epoch": start.epoch}
+    fields = position | dict(start.dataset.fields + start.plan.fields) | options
     offer = {"fields": fields | {"world_size": share.world_size}, "seed_is_free": seed_is_free, "rank": share.rank}
     return int(meet(share.peers, "start this loader", offer, _compare, wait_s))
 

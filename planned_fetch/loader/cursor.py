@@ -3,6 +3,7 @@
 import logging
 import warnings
 
+from planned_fetch.arguments import integer_in
 from planned_fetch.checkpoint import CheckpointMismatch
 from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.planner import Planner
@@ -42,11 +43,21 @@ class Cursor:
     def is_at_epoch_end(self) -> bool:
         return self._planner is not None and self.step == (self._epoch + 1) * self._planner.steps_per_epoch
 
+    @property
+    def is_inside_epoch(self) -> bool:
+        return self._planner is not None and bool(self.step % self._planner.steps_per_epoch or self.micro_batches_done)
+
     def begin_pass(self) -> int:
         """Returns the pass's number. An earlier pass that is still open ends here."""
         self._open_pass = None
         self._epoch = self.epoch
         if self.restarts_after_break and not self._is_placed:
+            if self.is_inside_epoch and self._epoch == self._resumed_epoch:
+                warnings.warn(
+                    f"This unshuffled DataLoader starts from the top after an unfinished pass, so it leaves its "
+                    f"resumed position, step {self.step}. Load the checkpoint after looking at a batch, not before.",
+                    stacklevel=4,
+                )
             self._go_to_start_of(self._epoch)
         self._pass_count += 1
         self._open_pass = self._pass_count
@@ -88,6 +99,7 @@ class Cursor:
         self._epoch, self._is_placed, self._resumed_epoch = epoch, False, None
 
     def set_epoch(self, epoch: int) -> None:
+        epoch = integer_in(epoch, "epoch", 0)
         if self._is_placed and epoch == self._epoch:
             return
         if self._is_placed and epoch < self._epoch:

@@ -17,7 +17,7 @@ from planned_fetch.loader.devices import Placement
 from planned_fetch.loader.ranks import Ranks
 from planned_fetch.loader.requests import Wanted
 from planned_fetch.loader.run import Pass, Run
-from planned_fetch.loader.sampler import SamplerStandIn
+from planned_fetch.loader.sampler import BatchSamplerStandIn
 from planned_fetch.loader.stats import Ledger, LoaderStats
 from planned_fetch.loader.window import Window
 from planned_fetch.planning.keys import SampleKey
@@ -37,7 +37,7 @@ class PlannedSampleLoader:
     """
 
     # Only so that code which rebuilds torch's loaders gets as far as `batch_sampler`, which explains its refusal.
-    prefetch_factor = None
+    prefetch_factor: int | None = None
 
     def __init__(
         self,
@@ -102,18 +102,19 @@ class PlannedSampleLoader:
         )
         placement = Placement.choose(device, flag(pin_memory, "pin_memory"))
         window = Window(pool, depth, placement, Ledger(number_in(max_replaced_rate, "max_replaced_rate", 0, 1)))
+        self._users_ranks = Ranks.checked(rank, world_size, process_group, replication)
         self._run = Run(
             planner=planner,
             window=window,
             identity=described,
-            ranks=Ranks.checked(rank, world_size, process_group, replication),
+            ranks=self._users_ranks,
             micro_batches=integer_in(micro_batches, "micro_batches", 1),
             agreement_timeout_s=None
             if agreement_timeout is None
             else number_in(agreement_timeout, "agreement_timeout", 0),
         )
-        self.batch_sampler = SamplerStandIn(self._run.cursor)
-        self.sampler: Any = self.batch_sampler
+        self.batch_sampler = BatchSamplerStandIn(self._run)
+        self.sampler: Any = self.batch_sampler.sampler
         options.warn_of_private_state(recipe)
 
     @property
@@ -141,7 +142,7 @@ class PlannedSampleLoader:
 
     def __len__(self) -> int:
         """The batches in a whole epoch, wherever the cursor is."""
-        return self._run.required_planner().steps_per_epoch * self._run.micro_batches
+        return self._run.batches_per_epoch
 
     def __bool__(self) -> bool:
         return True
@@ -167,7 +168,7 @@ class PlannedSampleLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, but keep a restored or sought position in it that is not used yet."""
-        self._run.cursor.set_epoch(integer_in(epoch, "epoch", 0))
+        self._run.cursor.set_epoch(epoch)
         self._run.follow_cursor()
 
     def seek(self, step: int) -> None:
@@ -204,9 +205,8 @@ class PlannedSampleLoader:
 
     def _shard(self, ranks: Ranks) -> None:
         """For integrations: the trainer's ranks, which apply unless the user has given some."""
-        own = self._run.ranks
-        if not own.are_given:
-            self._run.ranks = Ranks.checked(ranks.rank, ranks.world_size, ranks.group, own.replication)
+        if not self._users_ranks.are_given:
+            self._run.ranks = Ranks.checked(ranks.rank, ranks.world_size, ranks.group, self._users_ranks.replication)
 
 
 def _seed_of(planner: Planner | None, seed: int | None) -> int:

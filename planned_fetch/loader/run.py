@@ -35,7 +35,9 @@ class Run:
     last_plan: StepPlan | None = None
     # Drawn by this process, and so to be replaced by the first rank's.
     seed_is_free: bool = False
-    _agreed_share: Share | None = None
+    _share: Share | None = None
+    _has_agreed: bool = False
+    _last_batch_failed: bool = False
     _has_fetched: bool = False
     _last_fetched_step: int | None = None
     # Where the cursor stood when the steps after it were last fetched in order.
@@ -51,10 +53,14 @@ class Run:
         never_moved = self._has_fetched and not self.cursor.has_moved
         return self.planner is not None and (never_moved or self._outrun_at == self.cursor.step)
 
+    @property
+    def batches_per_epoch(self) -> int:
+        return self.required_planner().steps_per_epoch * self.micro_batches
+
     def restore(self, saved: Checkpoint) -> None:
         saved.require_same_run(self.checkpoint())
         self.cursor.restore(saved.step, saved.epoch)
-        self.last_plan, self._has_fetched = None, False
+        self.last_plan, self._has_fetched, self._has_agreed = None, False, False
         self.follow_cursor()
 
     def checkpoint(self) -> Checkpoint:
@@ -88,7 +94,10 @@ class Run:
 
     def begin_pass(self) -> int:
         self.recipe.require_same_length()
-        self._agree_once(self.ranks.resolve())
+        if self.cursor.is_inside_epoch and not (self.cursor.restarts_after_break or self._last_batch_failed):
+            # A pass was left early. If only on some ranks, as to look at a batch, they are now out of step.
+            self._has_agreed = False
+        self._agree_once(self.ranks.resolve(), self.seed_is_free)
         self._renew_workers()
         return self.cursor.begin_pass()
 
@@ -98,11 +107,13 @@ class Run:
             self._renew_workers()
 
     def next_batch(self) -> Any:
-        share, cursor = self._agreed_share, self.cursor
+        share, cursor = self._share, self.cursor
         assert share is not None
         feed = Feed(self.required_planner(), share.rank, share.world_size, self.micro_batches, True)
         number = cursor.step * self.micro_batches + cursor.micro_batches_done
+        self._last_batch_failed = True
         self.last_plan, batch = self.window.take(feed, number, self._read_ahead_stop(cursor.epoch))
+        self._last_batch_failed = False
         cursor.advance(self.last_plan)
         return batch
 
@@ -117,7 +128,8 @@ class Run:
         feed, plan = self._recognise(wanted, share)
         delivers = advance and plan is not None and plan.step == cursor.step and not cursor.is_in_pass
         if delivers and feed and feed.world_size > 1:
-            self._agree_once(share)
+            # The keys came from this rank's planner, so it is too late to take another's seed.
+            self._agree_once(share, seed_is_free=False)
         follows = plan is not None and plan.step - 1 == self._last_fetched_step
         if feed and plan and follows and not cursor.is_in_pass:
             _, samples = self.window.take(feed, plan.step, self._read_ahead_stop(plan.epoch))
@@ -135,20 +147,20 @@ class Run:
             cursor.mark_used()
         return list(samples)
 
-    def _agree_once(self, share: Share) -> None:
-        if share == self._agreed_share:
+    def _agree_once(self, share: Share, seed_is_free: bool) -> None:
+        if self._has_agreed and share == self._share:
             return
         if can_meet(share.peers):
             options = {"micro_batches": self.micro_batches, "replication": self.ranks.replication}
             start, wait_s = self.checkpoint(), self.agreement_timeout_s
-            seed = agree(share, start, options, seed_is_free=self.seed_is_free, wait_s=wait_s)
+            seed = agree(share, start, options, seed_is_free=seed_is_free, wait_s=wait_s)
             self.replan(replanned(self.required_planner(), seed=seed))
         elif self.seed_is_free and share.world_size > 1 and self.required_planner().shuffle:
             raise ValueError(
                 "This loader is sharded, but it cannot reach the other ranks to share the seed that it drew. "
                 "Pass the same seed= on every rank, or process_group= in place of rank and world_size."
             )
-        self._agreed_share = share
+        self._share, self._has_agreed = share, True
 
     def _read_ahead_stop(self, epoch: int) -> int:
         return MAX_INT64 if self.window.pool.reads_across_epochs else self.required_planner().steps(epoch).stop
@@ -194,6 +206,9 @@ class Pass(Iterator[Any]):
         self._run = run
         self._number: int | None = None
         self._is_over = False
+
+    def __len__(self) -> int:
+        return self._run.batches_per_epoch
 
     def __next__(self) -> Any:
         run, cursor = self._run, self._run.cursor

@@ -1,19 +1,24 @@
-"""What trainers find when they look for torch's `sampler` and `batch_sampler` on a loader."""
+"""What trainers and scripts find when they look for torch's `sampler` and `batch_sampler` on a loader."""
 
 from typing import NoReturn
 
-from planned_fetch.arguments import integer_in
-from planned_fetch.loader.cursor import Cursor
+import attrs
+
+from planned_fetch.loader.run import Run
 
 
+@attrs.frozen(eq=False)
 class SamplerStandIn:
     """It passes `set_epoch` on. It refuses to be iterated, since a stock loader built on it would bypass us."""
 
-    def __init__(self, cursor: Cursor) -> None:
-        self._cursor = cursor
+    _run: Run
 
     def set_epoch(self, epoch: int) -> None:
-        self._cursor.set_epoch(integer_in(epoch, "epoch", 0))
+        self._run.cursor.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        """A rank's samples in an epoch, rounded up."""
+        return -(-self._run.required_planner()._epoch_size // self._run.ranks.resolve().world_size)
 
     def __iter__(self) -> NoReturn:
         raise TypeError(
@@ -21,3 +26,12 @@ class SamplerStandIn:
             "do: the copy would lose its seeds and its position. Iterate the loader itself, after "
             "load_state_dict() or seek()."
         )
+
+
+class BatchSamplerStandIn(SamplerStandIn):
+    @property
+    def sampler(self) -> SamplerStandIn:
+        return SamplerStandIn(self._run)
+
+    def __len__(self) -> int:
+        return self._run.batches_per_epoch

@@ -77,6 +77,14 @@ def evaluate(length, global_batch_size, options):
     return gathered
 
 
+def evaluate_own_data():
+    accelerator = Accelerator(cpu=True)
+    own = [100 * accelerator.process_index + index for index in range(4)]
+    loader = prepare_loader(accelerator, DataLoader(own, 2, world_size=1), evaluation=True)
+    with loader:
+        return [accelerator.gather_for_metrics(batch).tolist() for batch in loader]
+
+
 def take_endlessly(count):
     loader = prepare_loader(Accelerator(cpu=True), make_loader())
     return [samples_of(batch) for batch in itertools.islice(loader.endless(), count)]

@@ -127,3 +127,7 @@ def test_the_example_ends_with_the_same_weights_after_a_stop(host, tmp_path):
     resumed = host.run_example("train_accelerate.py", tmp_path / "parts")
     assert "from step 20" in resumed
     assert last_numbers(resumed) == pytest.approx(last_numbers(whole), abs=1e-4)
+
+
+def test_gather_for_metrics_keeps_every_ranks_own_data(host):
+    assert host.run("evaluate_own_data", ranks=2) == [[[0, 1, 100, 101], [2, 3, 102, 103]]] * 2

@@ -10,7 +10,8 @@ from scipy import stats
 from torch.utils import data
 
 from planned_fetch import CheckpointMismatch, DataLoader
-from tests.datasets import AllRandomness, Numbers, frozen
+from planned_fetch.loader.ranks import Ranks
+from tests.datasets import AllRandomness, Numbers, frozen, make_loader
 from tests.planning.test_planner import Stream
 from tests.workers.test_batches import COLLATABLE, Made
 from tests.workers.test_epochs import KnowsEpoch
@@ -237,3 +238,41 @@ class Curriculum(data.RandomSampler):
 def test_what_cannot_be_planned_is_refused(dataset, options, error, message):
     with pytest.raises(error, match=message):
         DataLoader(dataset, **options)
+
+
+def test_what_scripts_read_of_a_loader_is_there():
+    options = {"batch_size": 4, "sampler": data.SubsetRandomSampler(range(7)), "num_workers": 1, "prefetch_factor": 3}
+    ours, theirs = DataLoader(TEN, **options), data.DataLoader(TEN, **options)
+    names = ["batch_size", "collate_fn", "dataset", "drop_last", "num_workers", "prefetch_factor", "timeout"]
+    assert [getattr(ours, name) for name in names] == [getattr(theirs, name) for name in names]
+    assert (len(ours.sampler), len(ours.batch_sampler), len(iter(ours))) == (7, 2, 2)
+    ours.batch_sampler.sampler.set_epoch(3)
+    assert ours.epoch == 3
+
+
+def test_changes_that_would_be_ignored_are_refused():
+    sampler = data.WeightedRandomSampler([1.0] * 10, 10)
+    loader = DataLoader(TEN, 4, sampler=sampler)
+    for name in ("collate_fn", "batch_size", "sampler"):
+        with pytest.raises(ValueError, match=f"{name} cannot be changed"):
+            setattr(loader, name, None)
+    sampler.weights[0] = 0
+    with pytest.raises(ValueError, match="weights or indices have changed"):
+        iter(loader)
+
+
+def test_leaving_a_resumed_position_by_starting_from_the_top_warns():
+    loader = DataLoader(TEN, 2)
+    loader.load_state_dict(loader.state_dict() | {"step": 2})
+    next(iter(loader))
+    with pytest.warns(UserWarning, match="leaves its resumed position"):
+        assert epoch_of(loader) == list(range(10))
+
+
+@pytest.mark.parametrize("make", [lambda: DataLoader(TEN, 2), lambda: make_loader(TEN, shuffle=False)])
+def test_a_later_trainers_ranks_replace_an_earlier_ones(make):
+    loader = make()
+    loader._shard(Ranks(rank=0, world_size=2))
+    assert epoch_of(loader) == [0, 1, 4, 5, 8]
+    loader._shard(Ranks(rank=0, world_size=1))
+    assert epoch_of(loader) == list(range(10))

@@ -196,3 +196,38 @@ def test_sharing_before_there_is_a_process_group_is_explained(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(RuntimeError, match="init_process_group"):
         shared_seed()
+
+
+def drifting_apart(rank):
+    def after(change):
+        loader = make_loader(Numbers(16), agreement_timeout=60)
+        next(iter(loader))
+        change(loader)
+        return outcome(lambda: len(epoch_of(loader)))
+
+    def by_hand():
+        torch.manual_seed(rank)
+        loader = DataLoader(Numbers(16), 2, shuffle=True, process_group=dist.group.WORLD)
+        return loader.fetch_samples(loader.planner.plan(0).for_rank(rank, 2).keys)
+
+    return [
+        after(lambda loader: None),
+        after(lambda loader: rank and loader.seek(2)),
+        after(lambda loader: loader.load_state_dict(loader.state_dict() | {"step": 4, "epoch": rank})),
+        outcome(by_hand),
+    ]
+
+
+def test_ranks_agree_again_after_a_break_or_a_load():
+    for alike, sought, loaded, by_hand in on_ranks(2, drifting_apart):
+        assert alike == 3
+        assert "step: 1 on rank 0; 2 on rank 1" in sought
+        assert "epoch: 0 on rank 0; 1 on rank 1" in loaded
+        assert "shared_seed()" in by_hand
+
+
+def test_results_that_do_not_cover_the_epoch_get_a_warning():
+    loader = make_loader([(index, str(index)) for index in range(6)], 2, shuffle=False)
+    next(iter(loader))
+    with pytest.warns(UserWarning, match="only 4 of an epoch's 6"):
+        assert gather_results(loader, [(loader.last_plan, names) for _, names in loader]) == list("2345")

@@ -38,7 +38,9 @@ def test_a_resumed_run_is_the_rest_of_the_uninterrupted_one(host, uninterrupted,
     assert runs[0]["weight"] == pytest.approx(uninterrupted["weight"])
 
 
-@pytest.mark.parametrize(("stop", "done"), [(("signal", 7), 7), (("signal", 4), 4), (("cut epoch", 7), 10)])
+@pytest.mark.parametrize(
+    ("stop", "done"), [(("signal", 7), 7), (("signal", 4), 4), (("cut epoch", 7), 10), (("epoch and a look", 5), 5)]
+)
 def test_a_checkpoint_stands_where_the_optimizer_does(host, tmp_path, stop, done):
     host.run("train", tmp_path, stop=stop)
     assert steps_of(host.run("train", tmp_path, resume=True)) == STEPS[done:]

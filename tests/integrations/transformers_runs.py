@@ -46,7 +46,9 @@ class Stops(TrainerCallback):
         control.should_save |= self._point == ("step", state.global_step)
         control.should_epoch_stop |= self._point == ("cut epoch", state.global_step)
 
-    def on_epoch_end(self, args, state, control, **_):
+    def on_epoch_end(self, args, state, control, train_dataloader, **_):
+        if self._point == ("epoch and a look", state.global_step):
+            control.should_save = bool(list(train_dataloader))
         control.should_save |= self._point in [("epoch", state.global_step), ("cut epoch", state.global_step)]
 
     def on_pre_optimizer_step(self, args, state, control, **_):
