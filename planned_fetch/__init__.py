@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from planned_fetch.integrations.distributed import shared_seed, shared_snapshot
     from planned_fetch.integrations.evaluation import gather_results
     from planned_fetch.loader.loader import PlannedSampleLoader
+    from planned_fetch.sources.images import decode_image
     from planned_fetch.sources.paimon import PaimonRows, PaimonWindows
     from planned_fetch.sources.parquet import ParquetRows, ParquetWindows
     from planned_fetch.workers.errors import FetchError
@@ -30,6 +31,7 @@ __all__ = [
     "Planner",
     "SampleKey",
     "StepPlan",
+    "decode_image",
     "gather_results",
     "rng",
     "shared_seed",
@@ -46,6 +48,7 @@ _HEAVY = {
     "ParquetRows": "sources.parquet",
     "ParquetWindows": "sources.parquet",
     "PlannedSampleLoader": "loader.loader",
+    "decode_image": "sources.images",
     "gather_results": "integrations.evaluation",
     "rng": "workers.seeding",
     "shared_seed": "integrations.distributed",
