@@ -1,12 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 ARROW_VENV ?= $(VENV)-arrow
-BENCHMARKS ?= windows frames small large fetch slow resume
+BENCHMARKS ?= windows frames rows video small large fetch slow resume planning
 BIN := $(VENV)/bin
 
 # ARGS go to pytest. Paths among them are run in the environment that they need, and without any, all tests are.
+# What must work with either pyarrow runs in both.
+EITHER_ARROW := tests/sources/test_parquet_files.py tests/sources/test_parquet_rows.py tests/sources/test_types.py
 TEST_PATHS := $(filter tests/%,$(ARGS))
-ARROW_PATHS := $(if $(TEST_PATHS),$(filter tests/new_arrow%,$(ARGS)),tests/new_arrow)
+ARROW_PATHS := $(if $(TEST_PATHS),$(filter tests/new_arrow%,$(ARGS)),tests/new_arrow $(EITHER_ARROW))
 MAIN_PATHS := $(if $(TEST_PATHS),$(filter-out $(ARROW_PATHS),$(TEST_PATHS)),tests)
 PYTEST_OPTIONS := $(filter-out $(TEST_PATHS),$(ARGS))
 # pytest exits with 5 if it selects no test, which a filter for the other environment's tests causes.

@@ -14,6 +14,7 @@ _MAX_TEXT_LENGTH = 2**20
 
 # What a field of the dataset's identity is called in a refusal, where its stored name would not do.
 _LABELS = {
+    "anchors": "anchor_row_ids",
     "keys": "group_key and order_key",
     "offsets": "window offsets",
     "rows": "rows selected by the filter",

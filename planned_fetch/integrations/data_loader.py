@@ -4,7 +4,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.context import BaseContext
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import attrs
 import torch
@@ -16,6 +16,7 @@ from planned_fetch.identity.datasets import length_of
 from planned_fetch.integrations.distributed import draw_seed
 from planned_fetch.integrations.samplers import AlsoSetsEpoch, Translation, translate
 from planned_fetch.loader.loader import PlannedSampleLoader
+from planned_fetch.loader.meeting import can_meet, hear_leader
 from planned_fetch.loader.ranks import Ranks, whole_job
 from planned_fetch.planning.planner import Planner, replanned
 
@@ -83,7 +84,7 @@ class DataLoader(PlannedSampleLoader, Generic[_Sample]):
         self.batch_size = None if batch_size is None else integer_in(batch_size, "batch_size", 1)
         self.collate_fn = collate_fn or (data.default_convert if batch_size is None else data.default_collate)
         self.drop_last, self.generator, self.pin_memory = bool(drop_last), generator, pin_memory
-        self.num_workers, self.timeout, self.worker_init_fn = num_workers, timeout, worker_init_fn
+        self.num_workers, self.timeout = num_workers, timeout
         self.prefetch_factor, self.persistent_workers = prefetch_factor, persistent_workers
         self.multiprocessing_context = multiprocessing_context
         self._has_seed = seed is not None
@@ -117,10 +118,18 @@ class DataLoader(PlannedSampleLoader, Generic[_Sample]):
         if self._awaits_ranks:
             self._run.ranks = Ranks(rank=0, world_size=1)
         self._run.seed_is_free = not self._has_seed
+        self._take_leaders_seed()
         self._run.cursor.restarts_after_break = not planner.shuffle
         if isinstance(sampler, data.DistributedSampler):
             self._follow(sampler)
         self._is_built = True
+
+    @property
+    def worker_init_fn(self) -> NoReturn:
+        raise AttributeError(
+            "worker_init_fn is withheld, or Ray's prepare_data_loader would rebuild this loader as torch's, which "
+            "has no position to save. Use planned_fetch.integrations.ray.prepare_loader."
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED and getattr(self, "_is_built", False):
@@ -164,6 +173,15 @@ class DataLoader(PlannedSampleLoader, Generic[_Sample]):
         global_batch_size = self._step_size * self._run.ranks.resolve().world_size
         self._run.replan(replanned(self._run.required_planner(), global_batch_size=global_batch_size))
         self._awaits_ranks = False
+        self._take_leaders_seed()
+
+    def _take_leaders_seed(self) -> None:
+        """Now if the ranks can meet, so that even a state saved before the first batch is the same on all."""
+        run = self._run
+        if run.seed_is_free and (peers := run.ranks.resolve().peers) and can_meet(peers):
+            planner = run.required_planner()
+            seed = hear_leader(peers, "share this loader's seed", planner.seed, run.agreement_timeout_s)
+            run.replan(replanned(planner, seed=seed))
 
     def _follow(self, sampler: "data.DistributedSampler[Any]") -> None:
         self._run.cursor.set_epoch(sampler.epoch)

@@ -14,9 +14,10 @@ from planned_fetch.identity.datasets import describe, length_of
 from planned_fetch.loader import options
 from planned_fetch.loader.depth import Depth
 from planned_fetch.loader.devices import Placement
+from planned_fetch.loader.passes import Pass
 from planned_fetch.loader.ranks import Ranks
 from planned_fetch.loader.requests import Wanted
-from planned_fetch.loader.run import Pass, Run
+from planned_fetch.loader.run import Run
 from planned_fetch.loader.sampler import BatchSamplerStandIn
 from planned_fetch.loader.stats import Ledger, LoaderStats
 from planned_fetch.loader.window import Window

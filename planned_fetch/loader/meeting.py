@@ -32,26 +32,8 @@ def meet(peers: Peers, purpose: str, offer: Any, decide: Callable[[dict[int, Any
 
     If `decide` raises, every peer raises a `ValueError` with its message.
     """
-    store = _store()
-    if wait_s is None:
-        wait_s = min(_MAX_DEFAULT_WAIT_S, store.timeout.total_seconds())
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = dist.PrefixStore(f"planned_fetch/{attempt}/{digest(str(list(peers.ranks)))}/{purpose}", store)
-    # Peers meet in the same order, so each one's count of its meetings names the same one.
-    turn = store.add(f"turns/{peers.own_rank}", 1)
-    room = dist.PrefixStore(str(turn), store)
-    room.set(str(peers.own_rank), json.dumps(offer))
     is_leader = peers.own_rank == peers.ranks[0]
-    awaited = [str(rank) for rank in peers.ranks] if is_leader else ["verdict"]
-    if not _wait(lambda: room.check(awaited), wait_s, f"Still waiting for the other ranks to {purpose}. {_ALONE}"):
-        missing = [rank for rank in peers.ranks if not room.check([str(rank)])]
-        # As if this had not happened, so that the peers' next meeting is also this rank's next.
-        room.delete_key(str(peers.own_rank))
-        store.add(f"turns/{peers.own_rank}", -1)
-        raise TimeoutError(
-            f"Rank {peers.own_rank} waited {wait_s:g} s for the ranks {missing or 'that gave up first'!s:.200} to "
-            f"{purpose}. {_ALONE} If they are only slow, raise agreement_timeout."
-        )
+    room = _gather(peers, purpose, offer, [str(rank) for rank in peers.ranks] if is_leader else ["verdict"], wait_s)
     if is_leader:
         _lead(room, peers, decide)
     verdict = json.loads(room.get("verdict"))
@@ -62,6 +44,34 @@ def meet(peers: Peers, purpose: str, offer: Any, decide: Callable[[dict[int, Any
     if "error" in verdict:
         raise ValueError(verdict["error"])
     return verdict["result"]
+
+
+def hear_leader(peers: Peers, purpose: str, offer: Any, wait_s: float | None) -> Any:
+    """The leader's offer. The leader waits for nobody, so it may go first while the others are held at a barrier."""
+    leader = str(peers.ranks[0])
+    return json.loads(_gather(peers, purpose, offer, [leader], wait_s).get(leader))
+
+
+def _gather(peers: Peers, purpose: str, offer: Any, awaited: list[str], wait_s: float | None) -> Any:
+    """This meeting's part of the store, once it holds this rank's offer and the `awaited` keys."""
+    store = _store()
+    if wait_s is None:
+        wait_s = min(_MAX_DEFAULT_WAIT_S, store.timeout.total_seconds())
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    store = dist.PrefixStore(f"planned_fetch/{attempt}/{digest(str(list(peers.ranks)))}/{purpose}", store)
+    # Peers meet in the same order, so each one's count of its meetings names the same one.
+    room = dist.PrefixStore(str(store.add(f"turns/{peers.own_rank}", 1)), store)
+    room.set(str(peers.own_rank), json.dumps(offer))
+    if _wait(lambda: room.check(awaited), wait_s, f"Still waiting for the other ranks to {purpose}. {_ALONE}"):
+        return room
+    missing = [rank for rank in peers.ranks if not room.check([str(rank)])]
+    # As if this had not happened, so that the peers' next meeting is also this rank's next.
+    room.delete_key(str(peers.own_rank))
+    store.add(f"turns/{peers.own_rank}", -1)
+    raise TimeoutError(
+        f"Rank {peers.own_rank} waited {wait_s:g} s for the ranks {missing or 'that gave up first'!s:.200} to "
+        f"{purpose}. {_ALONE} If they are only slow, raise agreement_timeout."
+    )
 
 
 def _lead(room: Any, peers: Peers, decide: Callable[[dict[int, Any]], Any]) -> None:

@@ -1,6 +1,5 @@
 """Delivering steps: through a pass, or through `fetch_samples`."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -197,45 +196,3 @@ class Run:
     def _renew_workers(self) -> None:
         if not self.window.pool.is_persistent:
             self.window.close()
-
-
-class Pass(Iterator[Any]):
-    """Not a generator, which an error would end: here `next()` after a `FetchError` tries the step again."""
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._number: int | None = None
-        self._is_over = False
-
-    def __len__(self) -> int:
-        return self._run.batches_per_epoch
-
-    def __next__(self) -> Any:
-        run, cursor = self._run, self._run.cursor
-        if self._is_over:
-            raise StopIteration
-        if self._number is None:
-            self._number = run.begin_pass()
-            self._epoch = cursor.epoch
-        elif not cursor.reopen(self._number):
-            raise RuntimeError(
-                "Another pass over this loader has begun, and took batches from this one. A loader has one "
-                "position: use a second loader, or fetch_samples, to look at samples inside a loop."
-            )
-        if cursor.epoch == self._epoch:
-            if not cursor.is_at_epoch_end:
-                try:
-                    return run.next_batch()
-                except BaseException:
-                    # The error has most likely left the loop, and its traceback may keep this object for long.
-                    cursor.end_pass()
-                    raise
-            cursor.mark_used()
-        self._is_over = True
-        run.end_pass(self._number)
-        raise StopIteration
-
-    def __del__(self) -> None:
-        # After a `break`, this is the only sign that the loop has been left.
-        if self._number is not None and not self._is_over:
-            self._run.end_pass(self._number)

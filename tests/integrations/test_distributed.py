@@ -208,7 +208,8 @@ def drifting_apart(rank):
     def by_hand():
         torch.manual_seed(rank)
         loader = DataLoader(Numbers(16), 2, shuffle=True, process_group=dist.group.WORLD)
-        return loader.fetch_samples(loader.planner.plan(0).for_rank(rank, 2).keys)
+        loader.fetch_samples(loader.planner.plan(0).for_rank(rank, 2).keys)
+        return loader.state_dict()
 
     return [
         after(lambda loader: None),
@@ -219,11 +220,12 @@ def drifting_apart(rank):
 
 
 def test_ranks_agree_again_after_a_break_or_a_load():
-    for alike, sought, loaded, by_hand in on_ranks(2, drifting_apart):
+    first, second = on_ranks(2, drifting_apart)
+    for alike, sought, loaded, by_hand in (first, second):
         assert alike == 3
         assert "step: 1 on rank 0; 2 on rank 1" in sought
         assert "epoch: 0 on rank 0; 1 on rank 1" in loaded
-        assert "shared_seed()" in by_hand
+        assert by_hand == first[-1] | {"step": 1}
 
 
 def test_results_that_do_not_cover_the_epoch_get_a_warning():
