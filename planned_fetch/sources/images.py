@@ -1,7 +1,7 @@
 """Encoded images as tensors."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,18 +12,20 @@ from planned_fetch.sources.collation import WholeList
 _MODES = ("RGB", "RGBA", "L")
 
 
-def decode_image(value: bytes | Sequence[bytes | None] | None, mode: str = "RGB") -> Any:
+def decode_image(value: Any, mode: str = "RGB") -> Any:
     """An image as uint8 [channel, height, width], upright by its EXIF orientation. For `column_transforms`.
 
     A window's images become [time, channel, height, width], or a list if one is None or of another size.
     An image with more than 8 bits of grey, such as a depth map, keeps its values in one int32 or float32 channel.
 
     Args:
-        value: The bytes of an image, a list of them, or None.
+        value: The bytes of an image, a struct with them under "bytes", a list of those, or None.
         mode: "RGB", "RGBA" or "L" for grey. Palette, grey and CMYK images are converted to it.
     """
     if mode not in _MODES:
         raise ValueError(f"mode must be one of {_MODES}, not {mode!r:.40}.")
+    if isinstance(value, Mapping) and value.get("bytes") is not None:
+        value = value["bytes"]
     if value is None:
         return None
     if isinstance(value, bytes | bytearray | memoryview):

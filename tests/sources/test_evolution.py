@@ -151,3 +151,19 @@ def test_a_field_that_was_added_to_a_row_column(tmp_path):
     table = alter(tmp_path, SchemaChange.add_column(["point", "y"], AtomicType("BIGINT")))
     append(table, pa.table({"point": [{"x": 2, "y": 3}]}))
     assert values_of(PaimonRows(table), "point") == [{"x": 1, "y": None}, {"x": 2, "y": 3}]
+
+
+@pytest.mark.parametrize("file_format", ["avro", "orc", "parquet"])
+def test_columns_that_no_file_stores_can_be_read_alone(tmp_path, file_format):
+    rows = pa.table({"day": [1, 2, 2], "value": [10, 20, 30]})
+    write_table(tmp_path, rows, {"file.format": file_format}, partition_keys=["day"])
+    table = alter(tmp_path, SchemaChange.add_column("later", AtomicType("BIGINT")))
+    assert values_of(PaimonRows(table, columns="later"), "later") == [None] * 3
+    assert values_of(PaimonRows(table, columns="day"), "day") == [1, 2, 2]
+    assert values_of(PaimonRows(table, where="day = 2 AND later IS NULL"), "value") == [20, 30]
+
+
+def test_records_that_have_no_bucket_yet_are_not_left_out_in_silence(tmp_path):
+    table = write_table(tmp_path, pa.table({"key": [1, 2], "value": [3, 4]}), {"bucket": "-2"}, primary_keys=["key"])
+    with pytest.warns(UserWarning, match="2 records .* no bucket yet"):
+        assert len(PaimonRows(table)) == 0

@@ -67,3 +67,8 @@ def test_what_is_no_image(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
     with pytest.raises(ImportError, match=r"planned-fetch\[video\]"):
         decode_image(jpeg)
+
+
+def test_an_image_may_be_a_struct_of_bytes_and_path():
+    cell = {"bytes": encoded(Image.fromarray(PIXELS)), "path": "0.png"}
+    assert torch.equal(decode_image([cell, cell]), torch.stack([EXPECTED, EXPECTED]))

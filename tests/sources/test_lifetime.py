@@ -2,6 +2,8 @@
 
 import os
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from planned_fetch import PaimonRows, PaimonWindows
@@ -124,3 +126,11 @@ def test_a_changed_deletion_vector_deletes_no_other_row(tmp_path):
     path.write_bytes(data)
     with pytest.raises(ValueError, match=r"deletion vector .* does not match its checksum"):
         PaimonRows(table)[:]
+
+
+def test_another_file_with_as_many_rows_is_not_read_in_its_place(tmp_path):
+    dataset = PaimonRows(write_table(tmp_path, pa.table({"number": [1, 2, 3]})))
+    (path,) = tmp_path.rglob("data-*.parquet")
+    pq.write_table(pa.table({"number": [70, 80, 9000]}), path, compression="none")
+    with pytest.raises(ValueError, match="truncated or was replaced"):
+        dataset[0]

@@ -56,9 +56,9 @@ def test_golden_identity(tmp_path):
         (tmp_path / f"part={part}").mkdir()
         (tmp_path / f"part={part}" / "0.parquet").write_bytes(fixed_bytes(numbers))
     assert values_of(ParquetRows(tmp_path, where="id < 2 OR id = 39999")) == [0, 1, 0, 1, 39999]
-    assert str(ParquetRows(tmp_path).identity) == "columns=id,part;files=2#fb3e9ca7c898c453;kind=rows;length=40003"
+    assert str(ParquetRows(tmp_path).identity) == "columns=id,part;files=2#70bf0e327ef6a407;kind=rows;length=40003"
     assert str(ParquetRows(tmp_path, columns="id", where=pc.field("id") < 2, int96_unit="us").identity) == (
-        "columns=id;files=2#fb3e9ca7c898c453;int96=us;kind=rows;length=4;where=rows#1cf2012f2617e4d3"
+        "columns=id;files=2#70bf0e327ef6a407;int96=us;kind=rows;length=4;where=rows#1cf2012f2617e4d3"
     )
 
 
@@ -248,3 +248,32 @@ def test_a_new_file_and_a_new_time_on_a_small_one_change_nothing(tmp_path):
     write(tmp_path / "a.parquet", {"id": [9]})
     os.utime(path, (1, 1))
     assert values_of(dataset) == [0]
+
+
+def test_a_glob_is_held_to_the_rules_of_the_folders_that_it_crosses(tmp_path):
+    write_numbered(tmp_path, "robot/data/chunk/x.parquet", "robot/meta/episodes/x.parquet", "delta/day=1/x.parquet")
+    (tmp_path / "robot/meta/info.json").write_text("{}")
+    (tmp_path / "delta/_delta_log").mkdir()
+    assert values_of(ParquetRows(tmp_path / "robot/**/*.parquet")) == [0]
+    assert values_of(ParquetRows(tmp_path / "robot/meta/*/*.parquet")) == [1]
+    for pattern in ("delta/*/*.parquet", "**/*.parquet"):
+        with pytest.raises(ValueError, match="table of Delta Lake"):
+            ParquetRows(tmp_path / pattern)
+
+
+def test_a_file_that_two_paths_lead_to_is_not_read_twice(tmp_path):
+    (file,) = write_numbered(tmp_path, "v2/x.parquet")
+    (tmp_path / "latest").symlink_to(tmp_path / "v2")
+    for paths in (tmp_path, [file, tmp_path / "v2/../v2/x.parquet"]):
+        with pytest.raises(ValueError, match="twice"):
+            ParquetRows(paths)
+
+
+def test_the_identity_notices_a_rewrite_of_one_narrow_column(tmp_path):
+    wide = np.arange(200_000, dtype=np.float64)
+    labels = np.arange(200_000) % 3 == 0
+    identities = [
+        str(ParquetRows(write(tmp_path / "x.parquet", {"x": wide, "label": column, "z": wide}, **RAW)).identity)
+        for column in (labels, ~labels, labels)
+    ]
+    assert identities[0] == identities[2] != identities[1]

@@ -50,6 +50,10 @@ VIDEOS = {
     "cut inside a GOP": (lambda: cut(encode(40), "matroska", 5), False),
     "cut at an open GOP": (lambda: cut(encode(40, options=OPEN_GOP), "mp4", 9), False),
     "intra refresh": (lambda: encode(40, options={"x264-params": "keyint=8:intra-refresh=1"}), False),
+    "intra refresh without B-frames": (
+        lambda: encode(60, options={"x264-params": "keyint=12:intra-refresh=1:bframes=0:scenecut=0"}),
+        False,
+    ),
     "no timestamps": (lambda: encode(30, container="h264"), False),
     "AVI": (lambda: encode(30, container="avi"), False),
     "MPEG-TS": (lambda: encode(30, container="mpegts"), False),

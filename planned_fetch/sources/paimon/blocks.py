@@ -8,6 +8,7 @@ from typing import Any
 from planned_fetch.sources.paimon import library
 
 _WRITTEN_BY_COMPACTION = 1
+_POSTPONED_BUCKET = -2
 
 
 def blocks_of(table: Any, splits: Sequence[Any]) -> list[Any]:
@@ -32,6 +33,13 @@ def records_awaiting_compaction(table: Any, splits: Sequence[Any]) -> int:
     if not (table.primary_keys and table.options.batch_scan_skip_level0() and any(file.level for file in files)):
         return 0
     return sum(file.row_count for file in files if not file.level)
+
+
+def records_without_a_bucket(table: Any, snapshot: Any, splits: Sequence[Any]) -> int:
+    """Those that a scan does not even list, in a table that leaves it to a compaction to choose their buckets."""
+    if table.options.bucket() != _POSTPONED_BUCKET:
+        return 0
+    return max(0, int(snapshot.total_record_count or 0) - sum(int(split.row_count) for split in splits))
 
 
 def only_compacted(splits: Sequence[Any]) -> list[Any]:

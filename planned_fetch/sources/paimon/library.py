@@ -132,11 +132,20 @@ def decode(table: Any, block: Any, columns: Sequence[str], restrictions: Any = N
     # Asked only for columns that were added after a block was written, pypaimon returns no rows.
     if ROW_ID in columns or (table.options.data_evolution_enabled() and written.isdisjoint(columns)):
         fields.append(SpecialFields.ROW_ID)
+    elif not table.primary_keys and block.files[0].file_name.endswith(".avro"):
+        fields += _one_stored_field(table, block.files[0], fields)
     reader = table.new_read_builder().with_read_type(fields).new_read()
     build = reader._build_split_read
     reader._build_split_read = lambda *arguments, **keywords: _mended(build(*arguments, **keywords))
     split = block if restrictions is None else QueryAuthSplit(block, restrictions)
     return reader.to_arrow([split], parallelism=1).select(columns)
+
+
+def _one_stored_field(table: Any, file: Any, fields: Sequence[Any]) -> list[Any]:
+    """One more to read if need be: asked only for partition keys or later columns, Avro's reader gives no rows."""
+    written = {field.id for field in table.schema_manager.get_schema(file.schema_id).fields}
+    stored = [field for field in table.fields if field.id in written and field.name not in table.partition_keys]
+    return [] if any(field in stored for field in fields) else stored[:1]
 
 
 def versions_in(table: Any, block: Any, fields: Sequence[Any]) -> Iterator[pa.Table]:

@@ -64,6 +64,14 @@ def explained(pin: Pin, block: Any, error: Exception) -> Exception | None:
     )
 
 
+def require_same_sizes(file_io: Any, block: Any) -> None:
+    """Another file with as many rows would decode. BLOBs and videos are checked as they are read."""
+    for file in block.files:
+        is_payload = file.file_name.endswith((".blob", ".video"))
+        if not is_payload and file_io.get_file_size(file.physical_path()) != file.file_size:
+            raise ValueError(f"{file.file_name} has changed size")
+
+
 def require_intact_deletions(file_io: Any, block: Any) -> None:
     """pypaimon skips the checksum, and a changed bit would delete another row."""
     for place in filter(None, block.data_deletion_files or ()):

@@ -10,7 +10,12 @@ from planned_fetch.arguments import integer_in
 from planned_fetch.identity.description import canonical, digest
 from planned_fetch.identity.paimon import describe_snapshot
 from planned_fetch.sources.paimon import library, lifetime, merging, refusals
-from planned_fetch.sources.paimon.blocks import blocks_of, only_compacted, records_awaiting_compaction
+from planned_fetch.sources.paimon.blocks import (
+    blocks_of,
+    only_compacted,
+    records_awaiting_compaction,
+    records_without_a_bucket,
+)
 from planned_fetch.sources.paimon.payloads import Payloads
 from planned_fetch.sources.paimon.pinning import Pin
 from planned_fetch.sources.tables.blobs import ByteRange
@@ -34,6 +39,12 @@ class Snapshot:
             warnings.warn(
                 f"{hidden} records of {pin.name} await compaction and are left out, as by Paimon's own readers. "
                 "Compact the table, or set deletion-vectors.merge-on-read=true if it has deletion vectors.",
+                stacklevel=4,
+            )
+        if postponed := records_without_a_bucket(pin.table, pin.snapshot, splits):
+            warnings.warn(
+                f"{postponed} records of {pin.name} have no bucket yet (bucket=-2) and are left out, as by Paimon's "
+                "own readers. Compact the table.",
                 stacklevel=4,
             )
         self._blocks = blocks_of(pin.table, splits)
@@ -103,6 +114,7 @@ class Snapshot:
     def _decode(self, block: Any, columns: Sequence[str]) -> pa.Table:
         is_ours = self._table.primary_keys and not block.raw_convertible and self._restrictions is None
         try:
+            lifetime.require_same_sizes(self._table.file_io, block)
             lifetime.require_intact_deletions(self._table.file_io, block)
             if is_ours and merging.can_merge(self._table):
                 rows = merging.merge(self._table, block, columns)

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from planned_fetch.sources.parquet import int96
-from planned_fetch.sources.parquet.footer import Footer, read_footer
+from planned_fetch.sources.parquet.footer import Footer, read_footer, with_every_column
 
 _REMEDY = "Restore it, or open the dataset again"
 
@@ -25,6 +25,8 @@ class File:
     size: int
     modified_ns: int
     fingerprint: str
+    # Cheaper, for the checks around each read.
+    footer_fingerprint: str
     group_lengths: tuple[int, ...]
     int96_columns: frozenset[str]
     int96_unit: str
@@ -63,7 +65,7 @@ class File:
         if status.st_size != self.size:
             what = "truncated or rewritten" if status.st_size < self.size else "rewritten"
             change = f"{what}: it had {self.size} bytes, and now has {status.st_size}"
-        elif (footer := read_footer(source, self.path)).fingerprint != self.fingerprint:
+        elif (footer := read_footer(source, self.path)).fingerprint != self.footer_fingerprint:
             change = "rewritten: it has the same size, but other content"
         elif status.st_mtime_ns != self.modified_ns and not footer.is_exhaustive:
             change = f"written to: its modification time was {self.modified_ns} ns, and is now {status.st_mtime_ns}"
@@ -92,13 +94,15 @@ def open_file(path: Path, int96_unit: str | None) -> tuple[File, pa.Schema]:
             # Some writers leave the file's own count of rows at 0.
             lengths = tuple(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
             schema, int96_columns = reader.schema_arrow, int96.columns_in(reader)
+            fingerprint = with_every_column(footer, source, metadata)
     if min(lengths, default=0) < 0:
         raise ValueError(f"The footer of {path} gives a row group {min(lengths)} rows. It is damaged: restore it.")
     file = File(
         path=path,
         size=status.st_size,
         modified_ns=status.st_mtime_ns,
-        fingerprint=footer.fingerprint,
+        fingerprint=fingerprint,
+        footer_fingerprint=footer.fingerprint,
         group_lengths=lengths,
         int96_columns=int96_columns,
         int96_unit=unit,

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 import attrs
+import pyarrow.parquet as pq
 
 _MAGIC = b"PAR1"
 _TRAILER_BYTES = 8
 # Rows can change order without changing the footer, so a few stretches of data are hashed with it.
 _PROBE_COUNT = 4
 _PROBE_BYTES = 2**14
+_COLUMN_PROBE_BYTES = 2**11
 
 
 @attrs.frozen
@@ -42,6 +44,21 @@ def read_footer(source: BinaryIO, path: Path) -> Footer:
         probes = [read_at(offset, _PROBE_BYTES) for offset in offsets]
     fingerprint = hashlib.sha256(b"".join([size.to_bytes(8, "little"), *probes, data])).hexdigest()
     return Footer(data, fingerprint, is_exhaustive)
+
+
+def with_every_column(footer: Footer, source: BinaryIO, metadata: pq.FileMetaData) -> str:
+    """The fingerprint for an identity: a narrow column, such as labels, lies between the footer's own probes."""
+    if footer.is_exhaustive or not metadata.num_row_groups:
+        return footer.fingerprint
+    hashed, size = hashlib.sha256(footer.fingerprint.encode()), os.fstat(source.fileno()).st_size
+    last = metadata.num_row_groups - 1
+    for number in sorted({last * step // (_PROBE_COUNT - 1) for step in range(_PROBE_COUNT)}):
+        group = metadata.row_group(number)
+        for chunk in map(group.column, range(group.num_columns)):
+            first, length = chunk.dictionary_page_offset or chunk.data_page_offset, chunk.total_compressed_size
+            for offset in (first + (length - _COLUMN_PROBE_BYTES) // 2, first + length - _COLUMN_PROBE_BYTES):
+                hashed.update(os.pread(source.fileno(), _COLUMN_PROBE_BYTES, min(max(offset, 0), size)))
+    return hashed.hexdigest()
 
 
 def _fault(head: bytes, trailer: bytes) -> str:

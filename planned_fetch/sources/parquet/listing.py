@@ -1,5 +1,6 @@
 """Which files the `paths` argument means. Their order is a stored format."""
 
+import functools
 import glob
 import itertools
 import os
@@ -27,12 +28,15 @@ def list_files(paths: Paths) -> tuple[Path, list[Path]]:
     """The folder below which names may be partitions, and the files that are not empty, in order."""
     entries = _entries(paths)
     roots, found = zip(*map(_expanded, entries), strict=True)
-    files: dict[Path, None] = {}
+    files: dict[Path, Path] = {}
+    real_folder = functools.cache(Path.resolve)
     for file in itertools.chain.from_iterable(found):
-        if file in files:
-            raise ValueError(f"paths names {file} twice, so an epoch would hold its rows twice. Give it once.")
-        files[file] = None
-    filled = [file for file in files if file.stat().st_size]
+        # Only the folder is resolved: a download cache may link several names to one stored copy.
+        if (place := real_folder(file.parent) / file.name) in files:
+            also = "" if files[place] == file else f" (once as {files[place]})"
+            raise ValueError(f"paths names {file} twice{also}, so an epoch would hold its rows twice. Give it once.")
+        files[place] = file
+    filled = [file for file in files.values() if file.stat().st_size]
     if not filled:
         raise ValueError(f"Every file of {entries!r:.200} is empty (0 bytes), so none is a Parquet file.")
     return Path(os.path.commonpath(roots)), filled
@@ -81,8 +85,12 @@ def _matches(pattern: Path) -> tuple[Path, list[Path]]:
     fixed = Path(*itertools.takewhile(lambda part: not _WILDCARD.search(part), pattern.parts))
     root = fixed.absolute()
     files: set[Path] = set()
+    only_child_of = functools.cache(_only_child_to_read)
     for match in glob.iglob(str(pattern.relative_to(fixed)), root_dir=root, recursive=True):
         if any(map(_is_hidden, Path(match).parts)):
+            continue
+        above = itertools.pairwise(itertools.accumulate(Path(match).parts, Path.joinpath, initial=root))
+        if any(only_child_of(folder) not in (None, child) for folder, child in above):
             continue
         if (path := root / match).is_dir():
             files.update(_in_folder(path))
@@ -94,10 +102,8 @@ def _matches(pattern: Path) -> tuple[Path, list[Path]]:
 def _in_folder(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     if (real := folder.resolve()) in above:
         raise ValueError(f"The link {folder} leads to a folder that holds it. Remove it, or list the files.")
-    _require_plain_folder(folder)
-    # A LeRobot dataset keeps tables of another kind in meta/.
-    is_lerobot = (folder / "meta" / "info.json").is_file() and (folder / "data").is_dir()
-    for path in [folder / "data"] if is_lerobot else folder.iterdir():
+    only_child = _only_child_to_read(folder)
+    for path in [only_child] if only_child else folder.iterdir():
         if _is_hidden(path.name):
             continue
         if path.is_dir():
@@ -106,13 +112,16 @@ def _in_folder(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[P
             yield path
 
 
-def _require_plain_folder(folder: Path) -> None:
+def _only_child_to_read(folder: Path) -> Path | None:
+    """A LeRobot dataset keeps tables of another kind beside data/. The folder of a table format is refused."""
     for marker, name in _TABLE_FORMATS.items():
         if any(folder.glob(marker)):
             remedy = "Open it with PaimonRows" if name == "Paimon" else "Export it, or list its current files"
             raise ValueError(
                 f"{folder} is a table of {name}, whose files may hold rows that were deleted or replaced. {remedy}."
             )
+    is_lerobot = (folder / "meta" / "info.json").is_file() and (folder / "data").is_dir()
+    return folder / "data" if is_lerobot else None
 
 
 def _is_hidden(name: str) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import av
+from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
 
 from planned_fetch.sources.tables.blobs import ByteRange
@@ -83,7 +84,7 @@ class Decoder:
         # In other codecs, a frame that says nothing refers to it may still be needed by a higher layer.
         can_skip = _is_h264(stream)
         pixels: dict[int, Pixels] = {}
-        unsent = set(wanted)
+        unsent, is_clean_start = set(wanted), False
         try:
             stream.container.seek(start, stream=stream)
             packets = stream.container.demux(stream)
@@ -93,6 +94,7 @@ class Decoder:
                 frames = packet.decode()
                 if not unsent and packet.size:
                     frames += codec.decode(None)
+                is_clean_start |= any(each.pts == start and each.pict_type == PictureType.I for each in frames)
                 pixels |= {
                     wanted[each.pts]: self._pixels(each) for each in map(self._intact, frames) if each.pts in wanted
                 }
@@ -102,7 +104,8 @@ class Decoder:
             # Not every keyframe is a clean start. Real damage shows again from the beginning.
             self.close()
             return {}
-        return pixels
+        # Under intra refresh a "keyframe" refers to earlier ones, and what follows it is wrong with no warning.
+        return pixels if is_clean_start else {}
 
     def _count_from_the_start(self, numbers: Sequence[int]) -> dict[int, Pixels]:
         stream, wanted, times = self._rewound(), set(numbers), self.timeline.times
