@@ -73,10 +73,8 @@ class DataLoader(PlannedSampleLoader, Generic[_Sample]):
         length = length_of(dataset)
         order = Translation(bool(shuffle)) if sampler is None else translate(sampler, length, drop_last)
         if isinstance(sampler, data.DistributedSampler):
-            if process_group is not None or (rank, world_size) not in [
-                (None, None),
-                (sampler.rank, sampler.num_replicas),
-            ]:
+            are_compatible = (rank, world_size) in [(None, None), (sampler.rank, sampler.num_replicas)]
+            if process_group is not None or not are_compatible:
                 raise ValueError("The DistributedSampler already gives the ranks. Leave the loader's out.")
             rank, world_size, seed = sampler.rank, sampler.num_replicas, sampler.seed if seed is None else seed
         ranks = Ranks.checked(rank, world_size, process_group, replication)

@@ -76,11 +76,8 @@ class Run:
             return
         self.cursor.replan(planner)
         self.window.close()
-        pool = self.window.pool
-        self.planner, self.window.pool = (
-            planner,
-            attrs.evolve(pool, recipe=attrs.evolve(pool.recipe, seed=planner.seed)),
-        )
+        self.window.pool = attrs.evolve(self.window.pool, recipe=attrs.evolve(self.recipe, seed=planner.seed))
+        self.planner = planner
 
     def required_planner(self) -> Planner:
         if self.planner is None:
