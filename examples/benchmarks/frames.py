@@ -75,4 +75,5 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    main(options(__doc__, seconds=4.0))
+    # Many short turns, since the speed of shared cores drifts by more than the difference that is measured.
+    main(options(__doc__, seconds=2.0, rounds=11))

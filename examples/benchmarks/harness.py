@@ -16,10 +16,10 @@ warnings.filterwarnings("ignore", module="torch")
 OURS = "planned_fetch"
 
 
-def options(description, seconds=2.0):
+def options(description, seconds=2.0, rounds=5):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--seconds", type=float, default=seconds, help="length of one measurement")
-    parser.add_argument("--rounds", type=int, default=5, help="measurements of each contender")
+    parser.add_argument("--rounds", type=int, default=rounds, help="measurements of each contender")
     return parser.parse_args()
 
 

@@ -4,6 +4,7 @@ It is still in the processor's cache then, and the next sample reuses its memory
 for `collate` costs several times as much.
 """
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,8 @@ class _Stack:
     shape: tuple[int, ...]
     tensor: torch.Tensor
     rows: Any
+    address: int
+    row_bytes: int
 
 
 class Prestacker:
@@ -53,7 +56,11 @@ class Prestacker:
                 return leaf
             if (type(leaf), leaf.dtype, leaf.shape) != (stack.kind, stack.dtype, stack.shape):
                 return leaf
-            stack.rows[position] = leaf
+            if stack.kind is torch.Tensor and leaf.is_contiguous() and not (leaf.is_conj() or leaf.is_neg()):
+                # A decoder has just emptied the processor's cache, and torch's indexing is a long way round.
+                ctypes.memmove(stack.address + position * stack.row_bytes, leaf.data_ptr(), stack.row_bytes)
+            else:
+                stack.rows[position] = leaf
             self._rows_placed[position] += 1
             return StackedRow(stack.tensor, position)
 
@@ -74,8 +81,9 @@ class Prestacker:
             is_array = isinstance(leaf, np.ndarray)
             shape = (len(self._rows_placed), *leaf.shape)
             tensor = self._allocate(shape, TORCH_DTYPES[leaf.dtype] if is_array else leaf.dtype)
+            rows = tensor.numpy() if is_array else tensor
             self._stacks[path] = _Stack(
-                type(leaf), leaf.dtype, leaf.shape, tensor, tensor.numpy() if is_array else tensor
+                type(leaf), leaf.dtype, leaf.shape, tensor, rows, tensor.data_ptr(), leaf.nbytes
             )
 
 

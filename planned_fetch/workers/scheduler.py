@@ -1,6 +1,7 @@
 """Giving tasks to workers and seeing them through: deaths, stalls and cancellation, for every executor."""
 
 import logging
+import math
 import time
 import warnings
 from collections.abc import Callable
@@ -15,7 +16,8 @@ logger = logging.getLogger("planned_fetch")
 
 LONG_WAIT_S = 30.0
 # Importing torch, or pausing between retries, can take longer than a timeout that suits the samples.
-_UNTIMED = (Stage.STARTING, Stage.BACKING_OFF)
+# Starting still has a limit, since the fork of a process with threads can deadlock.
+_ALLOWANCES_S: dict[int, float] = {Stage.STARTING: 120.0, Stage.BACKING_OFF: math.inf}
 _MAX_TICK_S = 0.25
 _QUICK_TASK_S = 0.002
 _MAX_NAP_S = 0.004
@@ -168,7 +170,7 @@ class Scheduler:
         worker, now = wait.ticket.worker, time.monotonic()
         wait.next_look = now + self._tick_s / 2
         ages_s = wait.stopwatch.ages_s(self._suspects(worker, self._executor.activities(worker)), now)
-        timed = {activity: age_s for activity, age_s in ages_s.items() if activity.place not in _UNTIMED}
+        timed = {activity: age_s - _ALLOWANCES_S.get(activity.place, 0.0) for activity, age_s in ages_s.items()}
         if self._timeout_s and (stuck := [activity for activity in timed if timed[activity] >= self._timeout_s]):
             fate = f"timed out after {self._timeout_s:g} s"
             self._replace(worker, stuck, fate, self._executor.stack(worker))

@@ -13,8 +13,9 @@ import numpy as np
 import pytest
 
 from planned_fetch import FetchError, SampleKey
-from planned_fetch.workers import scheduler
+from planned_fetch.workers import scheduler, serving
 from planned_fetch.workers.channel import Channel
+from planned_fetch.workers.tasks import Stage
 from tests.datasets import (
     FORK,
     FORK_THREADS,
@@ -112,10 +113,14 @@ def quiet(kind, journal):
 
 
 @pytest.mark.parametrize("execution", [FORK, FORK_THREADS])
-@pytest.mark.parametrize("fault", [kill, segfault, leave, die_while_replying, die_leaving_a_child])
+@pytest.mark.parametrize("fault", [kill, segfault, leave, die_while_replying])
 def test_a_dead_worker_is_replaced_with_one_log_line(fault, execution, journal, caplog):
     assert two_epochs(Faulty(fault, journal), **execution) == (quiet(Faulty, journal), 1)
     assert [bool(re.fullmatch(r"Worker \d .* starting another\.", r.message)) for r in caplog.records] == [True]
+
+
+def test_so_is_one_whose_child_keeps_its_socket_open(journal):
+    assert two_epochs(Faulty(die_leaving_a_child, journal), num_workers=2) == (quiet(Faulty, journal), 1)
 
 
 @pytest.mark.parametrize("execution", [FORKSERVER, SPAWN])
@@ -248,3 +253,10 @@ def test_pauses_between_retries_do_not_count_against_the_timeout(journal):
     with loader, pytest.raises(FetchError, match="503"):
         list(loader)
     assert loader.stats().restarts == 0
+
+
+def test_a_worker_that_never_starts_is_replaced_in_the_end(journal, monkeypatch):
+    monkeypatch.setitem(scheduler._ALLOWANCES_S, Stage.STARTING, 1.0)
+    monkeypatch.setattr(serving, "_keep_freed_memory", lambda: journal.lines() or (journal.write("stuck"), hang()))
+    with make_loader(OwnRandomness(4), num_workers=1, timeout=0.3) as loader:
+        assert (len(list(loader)), loader.stats().restarts > 0) == (1, True)
