@@ -1,12 +1,15 @@
 """Keeping a snapshot, and the errors when its files are gone or damaged."""
 
+import functools
 import os
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from planned_fetch import PaimonRows, PaimonWindows
+from planned_fetch.sources.paimon import checksums
 from tests.paimon_tables import NAME, append, catalog_at, episodes, write_multimodal, write_table
 from tests.sources.comparing import values_of
 
@@ -134,3 +137,21 @@ def test_another_file_with_as_many_rows_is_not_read_in_its_place(tmp_path):
     pq.write_table(pa.table({"number": [70, 80, 9000]}), path, compression="none")
     with pytest.raises(ValueError, match="truncated or was replaced"):
         dataset[0]
+
+
+def test_a_changed_value_is_found_by_its_page_checksum(tmp_path, monkeypatch):
+    # Files as a writer with checksums makes them.
+    monkeypatch.setattr(checksums, "_WRITER_WITHOUT_CHECKSUMS", "nobody")
+    monkeypatch.setattr(
+        pq.ParquetWriter, "__init__", functools.partialmethod(pq.ParquetWriter.__init__, write_page_checksum=True)
+    )
+    numbers = np.random.default_rng(0).random(500)
+    table = write_table(tmp_path, pa.table({"number": numbers, "other": np.arange(500)}))
+    assert values_of(PaimonRows(table), "number") == numbers.tolist()
+    (path,) = tmp_path.rglob("data-*.parquet")
+    data = bytearray(path.read_bytes())
+    data[2000] ^= 4
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match="does not match its checksum"):
+        PaimonRows(table)[0]
+    assert values_of(PaimonRows(table, columns="other"), "other") == list(range(500))

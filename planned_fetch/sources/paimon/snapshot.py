@@ -9,7 +9,7 @@ import pyarrow as pa
 from planned_fetch.arguments import integer_in
 from planned_fetch.identity.description import canonical, digest
 from planned_fetch.identity.paimon import describe_snapshot
-from planned_fetch.sources.paimon import library, lifetime, merging, refusals
+from planned_fetch.sources.paimon import checksums, library, lifetime, merging, refusals
 from planned_fetch.sources.paimon.blocks import (
     blocks_of,
     only_compacted,
@@ -116,6 +116,8 @@ class Snapshot:
         try:
             lifetime.require_same_sizes(self._table.file_io, block)
             lifetime.require_intact_deletions(self._table.file_io, block)
+            if self._restrictions is None:
+                checksums.require_intact_pages(self._table, block, columns)
             if is_ours and merging.can_merge(self._table):
                 rows = merging.merge(self._table, block, columns)
             else:
