@@ -10,6 +10,8 @@ from torch.utils.data import Dataset
 from planned_fetch.arguments import integer
 from planned_fetch.identity.description import Description
 from planned_fetch.planning.keys import Indices
+from planned_fetch.sources.meter import Meter
+from planned_fetch.sources.outlook import Outlook
 
 
 class Source(Dataset[Any], ABC):
@@ -21,6 +23,7 @@ class Source(Dataset[Any], ABC):
 
     identity: Description
     fork_safe: bool = True
+    _meter: Meter | None = None
     # The user's per-sample code, applied to each result of `_read_samples`.
     _finish: Callable[[Any], Any] | None = None
     # The keys of a sample that `_finish` looks at and replaces. None if it needs the whole sample.
@@ -39,6 +42,16 @@ class Source(Dataset[Any], ABC):
 
         The keys in `apart` are left uncollated, as a list of the samples' values.
         """
+
+    def _foresee(self, outlook: Outlook, step: int) -> None:
+        """Called before each read of a planned step, in the process that reads it. Only a hint."""
+
+    def _rest(self) -> None:
+        """Stop reading ahead, until the next `_foresee`."""
+
+    def _advice(self, outlook: Outlook) -> str | None:
+        """What to change, if reading in this order will decode the same data over and over."""
+        return None
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
