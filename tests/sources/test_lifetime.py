@@ -142,9 +142,7 @@ def test_another_file_with_as_many_rows_is_not_read_in_its_place(tmp_path):
 def test_a_changed_value_is_found_by_its_page_checksum(tmp_path, monkeypatch):
     # Files as a writer with checksums makes them.
     monkeypatch.setattr(checksums, "_WRITER_WITHOUT_CHECKSUMS", "nobody")
-    monkeypatch.setattr(
-        pq.ParquetWriter, "__init__", functools.partialmethod(pq.ParquetWriter.__init__, write_page_checksum=True)
-    )
+    monkeypatch.setattr(pq, "write_table", functools.partial(pq.write_table, write_page_checksum=True))
     numbers = np.random.default_rng(0).random(500)
     table = write_table(tmp_path, pa.table({"number": numbers, "other": np.arange(500)}))
     assert values_of(PaimonRows(table), "number") == numbers.tolist()
