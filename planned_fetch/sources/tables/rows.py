@@ -1,5 +1,6 @@
 """A dataset with a sample for each row of a table."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ class Rows(Source):
         column_transforms: Mapping[str, Transform] | None,
         adapter: Transform | None,
         cache_bytes: int,
+        cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         self._columns = selected_columns(columns, storage.schema.names)
         self._finish = finisher(self._columns, column_transforms, adapter)

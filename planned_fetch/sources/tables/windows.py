@@ -1,5 +1,6 @@
 """A dataset with a sample for each window of consecutive rows."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -55,6 +56,7 @@ class Windows(Source):
         column_transforms: Mapping[str, Transform] | None,
         adapter: Transform | None,
         cache_bytes: int,
+        cache_dir: str | os.PathLike[str] | None = None,
         row_id_column: str | None = None,
     ) -> None:
         """`row_id_column` is the storage's hidden column of row ids. Without one, an id is a row's place."""
