@@ -1,5 +1,6 @@
 """Delivering steps: through a pass, or through `fetch_samples`."""
 
+import warnings
 from typing import Any
 
 import attrs
@@ -16,6 +17,7 @@ from planned_fetch.loader.requests import Wanted
 from planned_fetch.loader.window import Feed, Window
 from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.planner import Planner, describe_settings, epochs_of, replanned
+from planned_fetch.sources.forecast import Forecast, sources_in
 from planned_fetch.sources.routing import Style, leaves, style_of
 from planned_fetch.workers.tasks import Recipe
 
@@ -42,6 +44,11 @@ class Run:
     # Where the cursor stood when the steps after it were last fetched in order.
     _outrun_at: int | None = None
     _workers_epoch: int | None = None
+    _has_advised: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        if self.planner is not None:
+            self._tell_workers_of(self.planner)
 
     @property
     def recipe(self) -> Recipe:
@@ -76,8 +83,15 @@ class Run:
             return
         self.cursor.replan(planner)
         self.window.close()
-        self.window.pool = attrs.evolve(self.window.pool, recipe=attrs.evolve(self.recipe, seed=planner.seed))
         self.planner = planner
+        self._tell_workers_of(planner)
+
+    def _tell_workers_of(self, planner: Planner) -> None:
+        pool, dataset, forecast = self.window.pool, self.recipe.dataset, None
+        if sources_in(dataset):
+            identity = str(self.identity)
+            forecast = Forecast(dataset=dataset, identity=identity, planner=planner, process_count=pool.worker_count)
+        self.window.pool = attrs.evolve(pool, recipe=attrs.evolve(self.recipe, seed=planner.seed, forecast=forecast))
 
     def required_planner(self) -> Planner:
         if self.planner is None:
@@ -157,6 +171,14 @@ class Run:
                 "Pass the same seed= on every rank, or process_group= in place of rank and world_size."
             )
         self._share, self._has_agreed = share, True
+        self._advise_once(share)
+
+    def _advise_once(self, share: Share) -> None:
+        forecast, has_advised, self._has_advised = self.recipe.forecast, self._has_advised, True
+        if forecast is not None and not has_advised:
+            advice = (source._advice(outlook) for source, outlook in forecast.outlooks(share.rank, share.world_size))
+            if first := next(filter(None, advice), None):
+                warnings.warn(first, stacklevel=5)
 
     def _read_ahead_stop(self, epoch: int) -> int:
         return MAX_INT64 if self.window.pool.reads_across_epochs else self.required_planner().steps(epoch).stop

@@ -26,6 +26,10 @@ class LoaderStats:
     bytes_in_flight: int
     restarts: int
     replacements: int
+    bytes_read: int
+    bytes_used: int
+    requests: int
+    cache_hits: int
 
 
 @attrs.define
@@ -73,4 +77,5 @@ class Ledger:
             bytes_in_flight=bytes_in_flight,
             restarts=self.totals.restarts,
             replacements=self._replacements,
+            **self.totals.traffic._asdict(),
         )

@@ -170,7 +170,8 @@ class Window:
         for number in range(self._next_number, min(stop, self._next_number + room)):
             plan = feed.plan(number)
             indices, draws = plan.keys.indices(), plan.keys.draws()
-            task = Task(scheduler.next_task_id, plan.step, plan.epoch, 0, feed.collate, indices, draws)
+            share = feed.rank, feed.world_size
+            task = Task(scheduler.next_task_id, plan.step, plan.epoch, 0, feed.collate, indices, draws, share)
             self._entries.append(_Entry(scheduler.submit(task), plan))
             self._next_number = number + 1
 

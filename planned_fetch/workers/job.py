@@ -43,6 +43,7 @@ class Job:
         self._samples: list[Any] = [None] * len(task.indices)
         self._loaded: Loaded = self._samples
         self._failures: list[Failed] = []
+        self._parts: list[Route] = []
 
     @property
     def failed(self) -> Failed | None:
@@ -56,7 +57,9 @@ class Job:
                 desk.show(task.id, Stage.EPOCH_HOOKS)
                 self._reader.run_hooks(task.epoch)
             desk.show(task.id, Stage.BULK_READ)
-            return list(routes(self._recipe.dataset, range(len(task.indices)), task.indices.tolist()))
+            self._parts = list(routes(self._recipe.dataset, range(len(task.indices)), task.indices.tolist()))
+            self._reader.liaison.announce(task, self._parts)
+            return self._parts
         except Exception as error:
             self._failures.append(failure(task.id, desk.place, error))
             return []
@@ -83,6 +86,9 @@ class Job:
         except Exception as error:
             self._failures.append(failure(self.task.id, Stage.COLLATING, error))
             return None
+
+    def take_traffic(self) -> tuple[int, ...]:
+        return self._reader.liaison.take_traffic(self._parts)
 
     def _read_each(self, part: Route, desk: Desk) -> None:
         """The loop that most samples go through, so it makes a part of a sample only when that has failed."""

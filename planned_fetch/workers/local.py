@@ -35,7 +35,8 @@ class _InHand:
 
 def _outcome(job: Job, desk: Desk, busy_s: float, size_of: Callable[[Any], int]) -> Event:
     value = job.finish(desk)
-    return job.failed or Done(job.task.id, _InHand(value, size_of(value)), busy_s, tuple(job.replacements))
+    notes = busy_s, tuple(job.replacements), job.take_traffic()
+    return job.failed or Done(job.task.id, _InHand(value, size_of(value)), *notes)
 
 
 def _started_board(threads: int) -> Board:
@@ -89,6 +90,7 @@ class InlineExecutor:
 
     def close(self) -> None:
         self._closed.set()
+        self._reader.liaison.close()
         if threading.current_thread() is not self._watcher:
             self._watcher.join(_CLOSE_WAIT_S)
 
@@ -167,11 +169,13 @@ class ThreadExecutor:
             event = None if board.is_cancelled(job.task.id) else _outcome(job, desk, busy_s, estimated_bytes)
             results.put((job.task, event))
 
-        self._crew = Crew(Reader(self._recipe), board, conclude, functools.partial(results.put, (None, Died(0, 1))))
+        self._reader = Reader(self._recipe)
+        self._crew = Crew(self._reader, board, conclude, functools.partial(results.put, (None, Died(0, 1))))
 
     def _dismiss(self, wait_s: float) -> None:
         self._board.cancel_before(sys.maxsize)
         self._crew.close(wait_s)
+        self._reader.liaison.close()
 
     def _collect(self, timeout_s: float) -> None:
         with contextlib.suppress(queue.Empty):

@@ -8,6 +8,7 @@ import torch
 from planned_fetch.sources.base import Source
 from planned_fetch.sources.collation import Collator, allocate_private
 from planned_fetch.sources.routing import leaves, members
+from planned_fetch.workers.liaison import Liaison
 from planned_fetch.workers.seeding import Seeds, rng, seed_all, seed_own, seeds_for_epoch
 from planned_fetch.workers.tasks import Recipe
 
@@ -31,6 +32,7 @@ class Reader:
     def __init__(self, recipe: Recipe, new_memory: Callable[[], Memory] = Memory) -> None:
         self.recipe, self.new_memory = recipe, new_memory
         self.seed: Callable[[Seeds], None] = seed_all if recipe.threads == 1 else seed_own
+        self.liaison = Liaison(recipe)
         self.has_one_dataset = len(leaves(recipe.dataset)) == 1
         # A table may hold nulls and ragged lists, which are no mistake of the user's.
         self.collate = Collator(keep_irregular=any(isinstance(member, Source) for member in members(recipe.dataset)))

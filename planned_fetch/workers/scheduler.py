@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import attrs
 
+from planned_fetch.sources.meter import Traffic
 from planned_fetch.workers.blame import Record, Stopwatch, describe_exit
 from planned_fetch.workers.errors import FetchError
 from planned_fetch.workers.tasks import NO_TASK, Activity, Died, Done, Event, Executor, Failed, Stage, Task
@@ -40,6 +41,7 @@ class Totals:
 
     busy_s: float = 0.0
     restarts: int = 0
+    traffic: Traffic = attrs.Factory(Traffic)
     has_warned_of_generators: bool = False
 
 
@@ -123,6 +125,8 @@ class Scheduler:
 
     def _handle(self, events: list[Event]) -> None:
         for event in events:
+            if isinstance(event, Done) and event.traffic:
+                self._totals.traffic = self._totals.traffic.plus(Traffic(*event.traffic))
             if isinstance(event, Died):
                 self._mourn(event)
             elif ticket := self._tickets.get(event.task_id):

@@ -164,7 +164,8 @@ class _Server:
         finally:
             packer.release_unsent()
         busy_s += time.perf_counter() - started
-        self._channel.send((task_id, stream, extents, busy_s, tuple(job.replacements), self._generators_moved()))
+        notes = busy_s, tuple(job.replacements), job.take_traffic(), self._generators_moved()
+        self._channel.send((task_id, stream, extents, *notes))
         self._slots.age()
 
     def _generators_moved(self) -> bool:

@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 
 from planned_fetch.planning.keys import Indices, SampleKey
+from planned_fetch.sources.forecast import Forecast
 
 # The task id of work that comes before any task.
 NO_TASK = -1
@@ -29,6 +30,8 @@ class Recipe:
     reset_fns: tuple[ResetFn, ...]
     io_retries: int
     replaces_errors: bool
+    # Only for a dataset with sources that can use it, since a planner may be bulky.
+    forecast: Forecast | None = None
 
     def require_same_length(self) -> None:
         if len(self.dataset) != self.length:
@@ -74,6 +77,8 @@ class Task:
     collate: bool
     indices: Indices
     draws: Indices
+    # The rank and world size whose share of `step` this is, if the following steps will be wanted too.
+    share: tuple[int, int] | None = None
     # Alone in its worker and one key at a time, so that a crash or a hang points at its cause.
     careful: bool = False
 
@@ -87,13 +92,13 @@ class Task:
     def to_wire(self) -> tuple[Any, ...]:
         """Builtins only: pickling a class or an array costs the trainer ten times as much."""
         arrays = self.indices.tobytes(), self.draws.tobytes()
-        return self.id, self.step, self.epoch, self.salt, self.collate, *arrays, self.careful
+        return self.id, self.step, self.epoch, self.salt, self.collate, *arrays, self.share, self.careful
 
     @classmethod
     def from_wire(cls, wire: tuple[Any, ...]) -> "Task":
-        number, step, epoch, salt, collate, indices, draws, careful = wire
+        number, step, epoch, salt, collate, indices, draws, share, careful = wire
         arrays = np.frombuffer(indices, np.int64), np.frombuffer(draws, np.int64)
-        return cls(number, step, epoch, salt, collate, *arrays, careful)
+        return cls(number, step, epoch, salt, collate, *arrays, share, careful)
 
 
 @attrs.frozen
@@ -125,6 +130,8 @@ class Done:
     parcel: Parcel
     busy_s: float
     replacements: tuple[Replacement, ...]
+    # The fields of a `Traffic`, or none.
+    traffic: tuple[int, ...]
     drew_from_shared_generators: bool = False
 
 
