@@ -24,6 +24,11 @@ def holds(file: Any, column: str) -> bool:
     return file.write_cols is None or column in file.write_cols
 
 
+def is_payload(file: Any) -> bool:
+    """Whether it holds BLOBs or videos, of which a decoded block has only the places."""
+    return bool(file.file_name.endswith((".blob", ".video")))
+
+
 def records_awaiting_compaction(table: Any, splits: Sequence[Any]) -> int:
     """Those that Paimon's readers do not show yet, in a table with deletion vectors or that keeps first rows.
 

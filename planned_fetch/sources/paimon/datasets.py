@@ -1,5 +1,6 @@
 """The public datasets: a Paimon snapshot, read as rows or as windows."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -53,7 +54,8 @@ class PaimonRows(_Pinned, Rows):
         schema_id: The schema to read it with. By default that of a chosen snapshot, else that of `table`.
         column_transforms: For some columns, a function of the value that the sample would hold.
         adapter: A function of the whole sample, called last.
-        cache_bytes: The most that each process keeps of decoded blocks.
+        cache_bytes: The most that is kept of decoded blocks: in `cache_dir`, or else in each process.
+        cache_dir: A folder for decoded blocks and window indexes, which a machine's processes share.
         blob_parallelism: The most BLOB requests that one read sends to remote storage at once.
     """
 
@@ -69,6 +71,7 @@ class PaimonRows(_Pinned, Rows):
         column_transforms: Mapping[str, Transform] | None = None,
         adapter: Transform | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_dir: str | os.PathLike[str] | None = None,
         blob_parallelism: int = 64,
     ) -> None:
         self._pin = _pin(table, snapshot_id, tag, schema_id)
@@ -80,6 +83,7 @@ class PaimonRows(_Pinned, Rows):
             column_transforms=column_transforms,
             adapter=adapter,
             cache_bytes=cache_bytes,
+            cache_dir=cache_dir,
         )
 
 
@@ -129,6 +133,7 @@ class PaimonWindows(_Pinned, Windows):
         column_transforms: Mapping[str, Transform] | None = None,
         adapter: Transform | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_dir: str | os.PathLike[str] | None = None,
         blob_parallelism: int = 64,
     ) -> None:
         self._pin = _pin(table, snapshot_id, tag, schema_id)
@@ -159,6 +164,7 @@ class PaimonWindows(_Pinned, Windows):
             column_transforms=column_transforms,
             adapter=adapter,
             cache_bytes=cache_bytes,
+            cache_dir=cache_dir,
         )
 
 

@@ -15,6 +15,7 @@ import attrs
 import pyarrow as pa
 
 from planned_fetch.sources.collation import WholeList
+from planned_fetch.sources.meter import Meter
 from planned_fetch.sources.paimon import library
 from planned_fetch.sources.tables.blobs import ByteRange, read_local, read_remote
 
@@ -42,6 +43,7 @@ class _Nested:
 class Payloads:
     table: Any
     parallelism: int
+    meter: Meter
 
     def is_outside(self, column: str) -> bool:
         """Whether the column points at bytes that need not be a record of a BLOB file."""
@@ -70,9 +72,7 @@ class Payloads:
                 cell = nested[reference] = pickle.loads(reference[1:])
                 records |= {} if cell.record is None else {reference: cell.record}
             else:
-                place = library.descriptor_of(reference)
-                length = _HEAD_BYTES + place.length + _TAIL.size
-                records[reference] = ByteRange(place.uri, place.offset - _HEAD_BYTES, length)
+                records[reference] = _record_of(reference)
         for (reference, place), record in zip(records.items(), self.read_ranges(list(records.values())), strict=True):
             _require_intact(record, place)
             values[reference] = record if reference in nested else record[_HEAD_BYTES : -_TAIL.size]
@@ -83,6 +83,7 @@ class Payloads:
         return [values[reference] for reference in references]
 
     def read_ranges(self, ranges: Sequence[ByteRange]) -> list[bytes]:
+        self.meter.add(bytes_read=sum(wanted.length for wanted in ranges), requests=len(ranges))
         local_path = library.local_paths(self.table.file_io)
         if local_path is None:
             return read_remote(ranges, self.table.file_io.read_file_range, self.parallelism)
@@ -99,7 +100,21 @@ class Payloads:
                 f"{place.uri} does not have the {place.length} bytes at offset {place.offset} that a BLOB "
                 "points at. The file is truncated or was replaced: restore it."
             )
+        self.meter.add(bytes_read=len(payload), requests=1)
         return payload
+
+
+def stored_bytes(reference: bytes) -> int:
+    """0 for a BLOB that runs to the end of a file, whose size it would take a request to learn."""
+    if reference.startswith(_OUTSIDE):
+        return max(int(library.descriptor_of(reference[1:]).length), 0)
+    record = pickle.loads(reference[1:]).record if reference.startswith(_NESTED) else _record_of(reference)
+    return 0 if record is None else int(record.length)
+
+
+def _record_of(reference: bytes) -> ByteRange:
+    place = library.descriptor_of(reference)
+    return ByteRange(place.uri, place.offset - _HEAD_BYTES, _HEAD_BYTES + place.length + _TAIL.size)
 
 
 def _nested_reference(is_map: bool, records_in: Callable[[str], list[tuple[int, int]]], cell: list[Any]) -> bytes:

@@ -9,14 +9,15 @@ import pyarrow as pa
 from planned_fetch.arguments import integer_in
 from planned_fetch.identity.description import canonical, digest
 from planned_fetch.identity.paimon import describe_snapshot
-from planned_fetch.sources.paimon import checksums, library, lifetime, merging, refusals
+from planned_fetch.sources.meter import Meter
+from planned_fetch.sources.paimon import checksums, contents, library, lifetime, merging, refusals
 from planned_fetch.sources.paimon.blocks import (
     blocks_of,
     only_compacted,
     records_awaiting_compaction,
     records_without_a_bucket,
 )
-from planned_fetch.sources.paimon.payloads import Payloads
+from planned_fetch.sources.paimon.payloads import Payloads, stored_bytes
 from planned_fetch.sources.paimon.pinning import Pin
 from planned_fetch.sources.tables.blobs import ByteRange
 from planned_fetch.sources.video.frames import Frame, FrameReader, Pixels, require_pyav
@@ -28,7 +29,9 @@ class Snapshot:
     def __init__(self, pin: Pin, table: Any, columns: Sequence[str], blob_parallelism: int) -> None:
         """`columns` are all that will be read, which the catalog of `table` may have to allow."""
         self._pin, self._table = pin, pin.table
-        self._payloads = Payloads(pin.table, integer_in(blob_parallelism, "blob_parallelism", 1))
+        self.meter = Meter()
+        self.is_remote = library.local_paths(pin.table.file_io) is None
+        self._payloads = Payloads(pin.table, integer_in(blob_parallelism, "blob_parallelism", 1), self.meter)
         self._frames = FrameReader(self._payloads.read_ranges)
         table = library.plain_table(table)
         self._restrictions = library.restrictions_on(table, pin.fields(columns))
@@ -52,12 +55,13 @@ class Snapshot:
         if (rules := self._restrictions) is not None:
             text = canonical([rules.filter or [], rules.column_masking or {}])
             self.identity = self.identity.including(masks=digest(text))
+        self._reading = canonical([library.schema_text(pin.table), self.identity.get("masks")])
         self.schema = pin.schema
         self.blob_columns = pin.blob_columns
         self.video_columns = frozenset(pin.table.options.video_frame_fields())
         self.row_id_column = library.ROW_ID if pin.table.options.row_tracking_enabled() else None
         may_be_remote = any(map(self._payloads.is_outside, self.blob_columns.intersection(columns)))
-        self.fork_safe = library.local_paths(pin.table.file_io) is not None and not may_be_remote
+        self.fork_safe = not (self.is_remote or may_be_remote)
         counted = (pin.table.trimmed_primary_keys if rules is None else []) or columns
         self.block_lengths: Sequence[int] = [self._length_of(block, counted[0]) for block in self._blocks]
 
@@ -72,12 +76,22 @@ class Snapshot:
 
     def decode(self, block: int, columns: Sequence[str]) -> pa.Table:
         rows = self._decode(self._blocks[block], columns)
+        self.meter.add(bytes_read=self.block_bytes(block, columns), requests=1)
         if len(rows) != self.block_lengths[block]:
             raise ValueError(
                 f"{self._blocks[block].file_paths[0]} gave {len(rows)} rows, but {self._pin.name} has "
                 f"{self.block_lengths[block]} in it. The file was replaced or is damaged: restore it."
             )
         return rows
+
+    def block_key(self, block: int) -> str:
+        return contents.key_of(self._blocks[block], self._reading)
+
+    def block_bytes(self, block: int, columns: Sequence[str]) -> int:
+        return round(contents.estimated_bytes(self.schema, self._blocks[block], columns))
+
+    def blob_bytes(self, references: Sequence[bytes]) -> list[int]:
+        return list(map(stored_bytes, references))
 
     def read_blobs(self, references: Sequence[bytes]) -> list[Any]:
         try:

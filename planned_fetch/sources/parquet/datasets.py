@@ -1,5 +1,6 @@
 """The public datasets: Parquet files, read as rows or as windows."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,8 @@ class ParquetRows(Rows):
         int96_unit: "ns" or "us", for INT96 timestamps. By default "us" in Spark's files, else "ns".
         column_transforms: For some columns, a function of the value that the sample would hold.
         adapter: A function of the whole sample, called last.
-        cache_bytes: The most that each process keeps of decoded row groups.
+        cache_bytes: The most that is kept of decoded row groups: in `cache_dir`, or else in each process.
+        cache_dir: A folder for decoded row groups and window indexes, which a machine's processes share.
     """
 
     files: tuple[Path, ...]
@@ -41,6 +43,7 @@ class ParquetRows(Rows):
         column_transforms: Mapping[str, Transform] | None = None,
         adapter: Transform | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         storage = ParquetFiles(paths, fill_missing=fill_missing, int96_unit=int96_unit)
         self.files = storage.paths
@@ -51,6 +54,7 @@ class ParquetRows(Rows):
             column_transforms=column_transforms,
             adapter=adapter,
             cache_bytes=cache_bytes,
+            cache_dir=cache_dir,
         )
 
 
@@ -87,6 +91,7 @@ class ParquetWindows(Windows):
         column_transforms: Mapping[str, Transform] | None = None,
         adapter: Transform | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         storage = ParquetFiles(paths, fill_missing=fill_missing, int96_unit=int96_unit, sortable=[group_key])
         self.files = storage.paths
@@ -114,4 +119,5 @@ class ParquetWindows(Windows):
             column_transforms=column_transforms,
             adapter=adapter,
             cache_bytes=cache_bytes,
+            cache_dir=cache_dir,
         )

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,7 +11,8 @@ import attrs
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from planned_fetch.sources.parquet import int96
+from planned_fetch.planning.keys import Indices
+from planned_fetch.sources.parquet import chunks, int96
 from planned_fetch.sources.parquet.footer import Footer, read_footer, with_every_column
 
 _REMEDY = "Restore it, or open the dataset again"
@@ -28,8 +29,16 @@ class File:
     # Cheaper, for the checks around each read.
     footer_fingerprint: str
     group_lengths: tuple[int, ...]
+    # For each column, its stored size in each row group.
+    column_bytes: Mapping[str, Indices] = attrs.field(eq=False)
     int96_columns: frozenset[str]
     int96_unit: str
+
+    @property
+    def version(self) -> str:
+        """Unlike the fingerprint, it also changes with a write that falls between the probes."""
+        is_exhaustive = self.fingerprint == self.footer_fingerprint
+        return self.fingerprint if is_exhaustive else f"{self.fingerprint} {self.modified_ns}"
 
     def read(self, group: int, columns: Sequence[str]) -> pa.Table:
         """Those of `columns` that the file has, for all rows of a row group."""
@@ -94,6 +103,7 @@ def open_file(path: Path, int96_unit: str | None) -> tuple[File, pa.Schema]:
             # Some writers leave the file's own count of rows at 0.
             lengths = tuple(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
             schema, int96_columns = reader.schema_arrow, int96.columns_in(reader)
+            column_bytes = chunks.column_bytes(reader)
             fingerprint = with_every_column(footer, source, metadata)
     if min(lengths, default=0) < 0:
         raise ValueError(f"The footer of {path} gives a row group {min(lengths)} rows. It is damaged: restore it.")
@@ -104,6 +114,7 @@ def open_file(path: Path, int96_unit: str | None) -> tuple[File, pa.Schema]:
         fingerprint=fingerprint,
         footer_fingerprint=footer.fingerprint,
         group_lengths=lengths,
+        column_bytes=column_bytes,
         int96_columns=int96_columns,
         int96_unit=unit,
     )

@@ -1,5 +1,6 @@
 """Parquet files as one table, with a block for each row group."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pyarrow as pa
 
 from planned_fetch.arguments import flag
 from planned_fetch.identity.description import Description, canonical, digest
+from planned_fetch.sources.meter import Meter
 from planned_fetch.sources.parquet.file import File, open_file
 from planned_fetch.sources.parquet.listing import Paths, list_files
 from planned_fetch.sources.parquet.partitions import partition_values
@@ -17,6 +19,7 @@ class ParquetFiles:
     """A `Storage`. The files are listed here, once: those added later are not seen."""
 
     fork_safe = True
+    is_remote = False
     blob_columns: frozenset[str] = frozenset()
 
     def __init__(
@@ -25,6 +28,7 @@ class ParquetFiles:
         """The columns in `sortable` lose their dictionary encoding, which Arrow cannot sort by."""
         if int96_unit not in (None, "ns", "us"):
             raise ValueError(f"int96_unit must be 'ns', 'us' or None, not {int96_unit!r:.40}.")
+        self.meter = Meter()
         root, listed = list_files(paths)
         opened = [open_file(path, int96_unit) for path in listed]
         # A file without rows often has no true types either, so it has a say only if all are so.
@@ -40,6 +44,7 @@ class ParquetFiles:
         fields = (f.with_type(without_dictionary(f.type)) if f.name in sortable else f for f in merger.schema)
         self.schema = pa.schema(fields, merger.schema.metadata)
         self._refusals = merger.refusals
+        self._types = hashlib.sha256(self.schema.remove_metadata().serialize()).hexdigest()
 
         self._blocks = [(file, group) for file in self.files for group in range(len(file.group_lengths))]
         self.block_lengths: Sequence[int] = [file.group_lengths[group] for file, group in self._blocks]
@@ -57,9 +62,23 @@ class ParquetFiles:
     def decode(self, block: int, columns: Sequence[str]) -> pa.Table:
         file, group = self._blocks[block]
         stored = file.read(group, columns)
+        self.meter.add(bytes_read=self.block_bytes(block, columns), requests=1)
         schema = pa.schema(map(self.schema.field, columns), self.schema.metadata)
         arrays = [self._column(field, file, stored, self.block_lengths[block]) for field in schema]
         return pa.Table.from_arrays(arrays, schema=schema)
+
+    def block_key(self, block: int) -> str:
+        file, group = self._blocks[block]
+        partition = {name: value.as_py() for name, value in self._partitions[file.path].items()}
+        text = canonical([file.version, group, partition, file.int96_unit, self._types])
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    def block_bytes(self, block: int, columns: Sequence[str]) -> int:
+        file, group = self._blocks[block]
+        return sum(int(file.column_bytes[name][group]) for name in columns if name in file.column_bytes)
+
+    def blob_bytes(self, references: Sequence[bytes]) -> list[int]:
+        return list(map(len, self.read_blobs(references)))
 
     def read_blobs(self, references: Sequence[bytes]) -> list[bytes]:
         raise ValueError("Parquet files hold their bytes themselves, so there is no BLOB to look up.")

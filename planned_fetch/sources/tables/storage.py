@@ -8,6 +8,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from planned_fetch.identity.description import Description
+from planned_fetch.sources.meter import Meter
 
 
 class Storage(Protocol):
@@ -19,6 +20,11 @@ class Storage(Protocol):
     identity: Description
     schema: pa.Schema
     fork_safe: bool
+    # Whether each request waits on a network, so that many at once are quicker.
+    is_remote: bool
+    # The storage adds `bytes_read` and `requests`.
+    meter: Meter
+    # A stored format, since `BlockShuffle` orders by it.
     block_lengths: Sequence[int]
     # Columns whose cells only say where the value is.
     blob_columns: frozenset[str]
@@ -28,6 +34,15 @@ class Storage(Protocol):
 
     def decode(self, block: int, columns: Sequence[str]) -> pa.Table:
         """All of a block's rows. Raises if there are not `block_lengths[block]` of them."""
+
+    def block_key(self, block: int) -> str:
+        """Hex digits that two blocks share only if `decode` gives equal rows for both."""
+
+    def block_bytes(self, block: int, columns: Sequence[str]) -> int:
+        """The stored size of what `decode` reads, without BLOBs. An estimate, if to know it would take a read."""
+
+    def blob_bytes(self, references: Sequence[bytes]) -> list[int]:
+        """The stored size of each value of `read_blobs`, without reading it."""
 
     def read_blobs(self, references: Sequence[bytes]) -> list[Any]:
         """The values that these cells of `blob_columns` stand for: bytes, or lists that hold them."""

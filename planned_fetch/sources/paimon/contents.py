@@ -1,0 +1,41 @@
+"""What the manifests alone say of a block: what names its rows, and about how large they are."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from planned_fetch.sources.paimon import library
+from planned_fetch.sources.paimon.blocks import holds, is_payload
+
+_VARIABLE_CELL_BYTES = 32
+
+
+def key_of(block: Any, reading: str) -> str:
+    """`reading` stands for all else that decides the rows. Paths are hashed too, since BLOB cells hold them."""
+    files = [
+        (
+            (file.physical_path(), file.file_size, file.row_count, file.creation_time_epoch_millis()),
+            (file.schema_id, file.write_cols, file.first_row_id, file.min_sequence_number, file.max_sequence_number),
+            deletions and (deletions.dv_index_path, deletions.offset, deletions.length),
+        )
+        for file, deletions in library.with_deletions(block)
+    ]
+    return hashlib.sha256(repr((reading, block.raw_convertible, files)).encode()).hexdigest()[:32]
+
+
+def estimated_bytes(schema: pa.Schema, block: Any, columns: Sequence[str]) -> float:
+    """Manifests have no sizes of columns, so a file's is shared out by their types. Payloads are left out."""
+    total = 0.0
+    for file in block.files:
+        widths = {field.name: _width(field.type) for field in schema if holds(file, field.name)}
+        if widths and not is_payload(file):
+            total += file.file_size * sum(widths.get(name, 0) for name in columns) / sum(widths.values())
+    return total
+
+
+def _width(kind: pa.DataType) -> float:
+    if pa.types.is_fixed_size_list(kind):
+        return int(kind.list_size) * _width(kind.value_type)
+    return kind.bit_width / 8 if pa.types.is_primitive(kind) else _VARIABLE_CELL_BYTES
