@@ -19,6 +19,9 @@ from planned_fetch.sources.tables.transforms import Transform, finisher, keys_to
 class Rows(Source):
     """The rows that pass `where`, each a dict of `columns`."""
 
+    # Each block is one run.
+    _block_labels = None
+
     def __init__(
         self,
         storage: Storage,
@@ -39,6 +42,11 @@ class Rows(Source):
 
     def __len__(self) -> int:
         return len(self._table)
+
+    @property
+    def block_lengths(self) -> Indices:
+        """The lengths of the runs of consecutive indices that are stored together."""
+        return self._table.block_lengths
 
     def to_arrow(self, indices: Iterable[int]) -> pa.Table:
         """These rows, in this order and in the table's own types. No transform or adapter is applied."""

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -61,6 +61,22 @@ class Table:
 
     def __len__(self) -> int:
         return int(self._starts[-1])
+
+    @property
+    def block_lengths(self) -> Indices:
+        return np.diff(self._starts)
+
+    def blocks_of(self, rows: Indices) -> Indices:
+        return self._starts.searchsorted(rows, "right") - 1
+
+    def remembered(self, name: str, compute: Callable[[], dict[str, Array]]) -> dict[str, Array]:
+        """Small arrays that follow from this table and `name` alone. With a cache directory they are computed once."""
+        return compute()
+
+    def scan_blocks(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        """Any columns of every row, a block at a time and past the cache. No block is empty."""
+        self._storage.require_readable(columns)
+        return (self._decode(part, columns) for part in self._parts)
 
     def scan(self, columns: Sequence[str]) -> pa.Table:
         """Any columns of every row, read past the cache."""

@@ -1,5 +1,6 @@
 """A dataset with a sample for each window of consecutive rows."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -27,6 +28,7 @@ from planned_fetch.sources.tables.padding import with_pads
 from planned_fetch.sources.tables.storage import Storage
 from planned_fetch.sources.tables.table import Request, Table
 from planned_fetch.sources.tables.transforms import Transform, finisher, keys_to_finish
+from planned_fetch.sources.tables.window_blocks import runs_of_windows
 from planned_fetch.sources.tables.window_index import index_windows
 from planned_fetch.sources.tables.window_settings import WindowSettings
 
@@ -86,6 +88,20 @@ class Windows(Source):
 
     def __len__(self) -> int:
         return len(self._index)
+
+    @property
+    def block_lengths(self) -> Indices:
+        """The lengths of the runs of consecutive indices that are stored together."""
+        return self._runs[0].copy()
+
+    @property
+    def _block_labels(self) -> Indices | None:
+        """A number for each run, equal for the runs of one block. None if each block is one run."""
+        return self._runs[1]
+
+    @functools.cached_property
+    def _runs(self) -> tuple[Indices, Indices | None]:
+        return runs_of_windows(self._index, self._table.blocks_of)
 
     def _read_samples(self, indices: Indices) -> list[Any]:
         groups, orders, values = self._read(indices)
