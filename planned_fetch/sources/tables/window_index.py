@@ -4,19 +4,25 @@ from typing import Any
 
 import attrs
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from planned_fetch.identity.description import canonical
 from planned_fetch.planning.keys import Indices
+from planned_fetch.sources.tables.progress import with_progress
+from planned_fetch.sources.tables.runs import Runs, find_runs
+from planned_fetch.sources.tables.table import Table
 from planned_fetch.sources.tables.window_settings import WindowSettings
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class WindowIndex:
-    """A frame is a row's place when sorted by group and order. Only `rows` has an entry for each."""
+    """A frame is a row's place when sorted by group and order."""
 
-    # The table's row for each frame, or None when the table is already in that order.
-    rows: Indices | None
+    # What to add to a frame for its row: an entry for each run, or, where that is smaller, for each frame.
+    shifts: Indices
+    run_starts: Indices | None
     # The rest have an entry for each group.
     keys: pa.Array
     first_frames: Indices
@@ -44,25 +50,35 @@ class WindowIndex:
         return groups, self.anchor_bases[groups] + indices * self.stride
 
     def rows_of(self, frames: Indices) -> Indices:
-        return frames if self.rows is None else self.rows[frames]
+        if len(self.shifts) == 1:
+            # A single run is the whole table, in order.
+            return frames
+        runs = frames if self.run_starts is None else self.run_starts.searchsorted(frames, "right") - 1
+        rows: Indices = frames + self.shifts[runs]
+        return rows
+
+
+def window_index_of(table: Table, settings: WindowSettings, row_id_column: str | None) -> WindowIndex:
+    """`row_id_column` is the storage's hidden column of row ids, which chosen anchors go by."""
+    names = [settings.group_key, settings.order_key]
+
+    def scan() -> dict[str, npt.NDArray[Any]]:
+        blocks = with_progress(table.scan_blocks(names), "Indexing windows: {} rows", len(table), len)
+        return find_runs(blocks, *names).to_arrays()
+
+    # The runs and not the index, so that other window settings find them too.
+    runs = Runs.from_arrays(table.remembered(f"runs{canonical(names)}", scan))
+    row_ids = None if settings.anchor_row_ids is None else table.row_ids(row_id_column)
+    return _index_of(runs, len(table), settings, row_ids)
 
 
 def index_windows(keys: pa.Table, settings: WindowSettings, row_ids: Indices | None = None) -> WindowIndex:
-    """The index of a table, from its group and order columns and, for chosen anchors, its rows' ids."""
-    _require_values(keys, settings)
-    ascending = [(settings.group_key, "ascending"), (settings.order_key, "ascending")]
-    rows = pc.sort_indices(keys, ascending).to_numpy().astype(np.int64)
-    groups = keys.column(settings.group_key).take(rows)
-    orders = keys.column(settings.order_key).cast(pa.int64()).to_numpy()[rows]
+    return _index_of(find_runs([keys], settings.group_key, settings.order_key), len(keys), settings, row_ids)
 
-    begins_group = np.ones(len(rows), bool)
-    begins_group[1:] = np.asarray(pc.not_equal(groups[1:], groups[:-1]))
-    for frame in np.flatnonzero(~begins_group[1:] & (np.diff(orders) != 1))[:1]:
-        raise _not_consecutive(groups[frame].as_py(), orders[frame], orders[frame + 1], settings)
-    first_frames = np.flatnonzero(begins_group)
-    lengths = np.diff(first_frames, append=len(rows))
-    group_keys = groups.take(first_frames).combine_chunks()
 
+def _index_of(runs: Runs, frame_count: int, settings: WindowSettings, row_ids: Indices | None) -> WindowIndex:
+    first_frames = runs.first_frames
+    lengths = np.diff(first_frames, append=frame_count)
     scheduled = _anchors_below(lengths, settings.stride)
     skipped, counts = _complete_windows(lengths, settings)
     if settings.boundary == "pad":
@@ -70,31 +86,33 @@ def index_windows(keys: pa.Table, settings: WindowSettings, row_ids: Indices | N
     elif settings.boundary == "error" and row_ids is None:
         for group in np.flatnonzero(counts != scheduled)[:1]:
             anchor = 0 if skipped[group] else counts[group] * settings.stride
-            raise _incomplete(group_keys[group].as_py(), orders[first_frames[group] + anchor], settings)
+            raise _incomplete(runs.keys[group].as_py(), runs.first_orders[group] + anchor, settings)
     window_ends = counts.cumsum()
+    are_short = 2 * len(runs.starts) > frame_count
     index = WindowIndex(
-        rows=None if np.array_equal(rows, np.arange(len(rows))) else rows,
-        keys=group_keys,
+        run_starts=None if are_short else runs.starts,
+        shifts=runs.shifts.repeat(np.diff(runs.starts, append=frame_count)) if are_short else runs.shifts,
+        keys=runs.keys,
         first_frames=first_frames,
         last_frames=first_frames + lengths - 1,
-        first_orders=orders[first_frames],
+        first_orders=runs.first_orders,
         window_ends=window_ends,
         anchor_bases=first_frames + (skipped - (window_ends - counts)) * settings.stride,
         stride=settings.stride,
     )
-    return index if row_ids is None else _with_chosen_anchors(index, row_ids[rows], settings)
+    return index if row_ids is None else _with_chosen_anchors(index, runs, row_ids, settings)
 
 
-def _with_chosen_anchors(index: WindowIndex, frame_ids: Indices, settings: WindowSettings) -> WindowIndex:
+def _with_chosen_anchors(index: WindowIndex, runs: Runs, row_ids: Indices, settings: WindowSettings) -> WindowIndex:
     wanted = settings.anchor_row_ids
-    found = pc.index_in(pa.array(wanted, pa.int64()), pa.array(frame_ids))
+    found = pc.index_in(pa.array(wanted, pa.int64()), pa.array(row_ids))
     if wanted is not None and found.null_count:
         missing = wanted[np.asarray(found.is_null())]
         raise ValueError(
-            f"{len(missing)} of anchor_row_ids, such as {missing[:5].tolist()}, are not among the {len(frame_ids)} "
+            f"{len(missing)} of anchor_row_ids, such as {missing[:5].tolist()}, are not among the {len(row_ids)} "
             "rows that pass where=. They were deleted or filtered out, or are another snapshot's. Leave them out."
         )
-    anchors = found.to_numpy().astype(np.int64)
+    anchors = runs.frames_of(found.to_numpy().astype(np.int64))
     groups = index.last_frames.searchsorted(anchors)
     first, last = index.first_frames[groups], index.last_frames[groups]
     lowest, highest = settings.reach
@@ -117,25 +135,6 @@ def _complete_windows(lengths: Indices, settings: WindowSettings) -> tuple[Indic
     lowest, highest = settings.reach
     skipped = _anchors_below(np.full_like(lengths, -lowest), settings.stride)
     return skipped, np.maximum(_anchors_below(lengths - max(highest, 0), settings.stride) - skipped, 0)
-
-
-def _require_values(keys: pa.Table, settings: WindowSettings) -> None:
-    for name in (settings.group_key, settings.order_key):
-        if missing := pc.sum(keys.column(name).is_null(nan_is_null=True)).as_py():
-            raise ValueError(
-                f"{name!r} is null or NaN in {missing} rows, which so have no place in any window. "
-                "Leave them out with where=."
-            )
-
-
-def _not_consecutive(group: Any, before: int, after: int, settings: WindowSettings) -> ValueError:
-    found = f"a duplicate: two rows have {settings.order_key} {before}"
-    if before != after:
-        found = f"a gap: {settings.order_key} {before} is followed by {after}"
-    return ValueError(
-        f"The group with {settings.group_key} {group!r} has {found}. Windows need it to rise by exactly "
-        "one among the rows that pass where=. Repair that group, or leave all of it out with where=."
-    )
 
 
 def _incomplete(group: Any, order: int, settings: WindowSettings) -> ValueError:
