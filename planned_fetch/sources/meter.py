@@ -12,7 +12,7 @@ class Traffic(NamedTuple):
     # The share of the stored bytes that belongs to the samples which were asked for.
     bytes_used: int = 0
     requests: int = 0
-    # Blocks that a read found decoded already.
+    # Samples whose read found all of its blocks decoded already.
     cache_hits: int = 0
 
     def plus(self, other: "Traffic") -> "Traffic":

@@ -1,5 +1,6 @@
 """What a source is told of the reads to come."""
 
+import os
 from collections.abc import Callable
 
 import attrs
@@ -29,6 +30,23 @@ class Outlook:
     def is_shuffled(self) -> bool:
         return bool(self._planner.shuffle)
 
+    @property
+    def name(self) -> str:
+        """The same for equal outlooks."""
+        return f"{self.token} {self.rank}/{self.world_size}"
+
+    @property
+    def share_size(self) -> int:
+        """The most keys that this rank has in a step, of all sources together."""
+        return -(-min(self._planner.global_batch_size, self._planner.length) // self.world_size)
+
+    @property
+    def ranks_on_this_machine(self) -> int:
+        """As torchrun says. Where nothing does, they are taken to be all of them."""
+        said = os.environ.get("LOCAL_WORLD_SIZE", "")
+        count = int(said) if said.isdecimal() else 0
+        return count if count and self.world_size % count == 0 else self.world_size
+
     def reads(self, steps: range) -> tuple[Indices, Indices]:
         """The source's indices that these steps read, and the step of each, in ascending order of step."""
         if not steps:
@@ -40,3 +58,10 @@ class Outlook:
 
     def of_all_ranks(self) -> "Outlook":
         return attrs.evolve(self, rank=0, world_size=1)
+
+    def on_this_machine(self) -> list["Outlook"]:
+        """Outlooks that together have the reads of this machine's ranks."""
+        if (count := self.ranks_on_this_machine) == self.world_size:
+            return [self.of_all_ranks()]
+        first = self.rank - self.rank % count
+        return [attrs.evolve(self, rank=rank) for rank in range(first, first + count)]

@@ -65,6 +65,7 @@ def test_a_file_equals_the_values_published_beside_it():
 
 
 @pytest.mark.parametrize("execution", [INLINE, THREADS, FORK, SPAWN])
+@pytest.mark.filterwarnings("ignore:This order uses")
 def test_batches_hold_the_planned_rows(folder, execution):
     dataset = ParquetRows(folder, where=pc.field("id") != 1, cache_bytes=0)
     planner = Planner(dataset, global_batch_size=2, seed=3)

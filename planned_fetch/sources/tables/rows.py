@@ -4,19 +4,21 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from planned_fetch.planning.keys import Indices
-from planned_fetch.sources.base import Source
 from planned_fetch.sources.tables.columns import as_batch, one_by_one, samples_from
 from planned_fetch.sources.tables.conditions import Condition
 from planned_fetch.sources.tables.names import selected_columns
+from planned_fetch.sources.tables.shelf import Request
+from planned_fetch.sources.tables.source import TableSource
 from planned_fetch.sources.tables.storage import Storage
 from planned_fetch.sources.tables.table import Table
 from planned_fetch.sources.tables.transforms import Transform, finisher, keys_to_finish
 
 
-class Rows(Source):
+class Rows(TableSource):
     """The rows that pass `where`, each a dict of `columns`."""
 
     # Each block is one run.
@@ -36,8 +38,7 @@ class Rows(Source):
         self._columns = selected_columns(columns, storage.schema.names)
         self._finish = finisher(self._columns, column_transforms, adapter)
         self._keys_to_finish = keys_to_finish(self._finish)
-        self._table = Table(storage, self._columns, where, cache_bytes)
-        self.fork_safe = storage.fork_safe
+        super().__init__(Table(storage, self._columns, where, cache_bytes, cache_dir))
         self.identity = self._table.identity.including(kind="rows", length=len(self._table))
 
     def __len__(self) -> int:
@@ -46,16 +47,19 @@ class Rows(Source):
     @property
     def block_lengths(self) -> Indices:
         """The lengths of the runs of consecutive indices that are stored together."""
-        return self._table.block_lengths
+        return np.diff(self._table.blocks.starts)
 
     def to_arrow(self, indices: Iterable[int]) -> pa.Table:
         """These rows, in this order and in the table's own types. No transform or adapter is applied."""
         return self._table.to_arrow(self._checked(indices))
 
+    def _requests_for(self, indices: Indices) -> list[Request]:
+        return [(self._columns, indices)]
+
     def _read_samples(self, indices: Indices) -> list[Any]:
-        cells = self._table.gather([(self._columns, indices)])
+        cells = self._table.gather(self._requests_for(indices), len(indices))
         return samples_from({name: one_by_one(cells[name]) for name in self._columns})
 
     def _read_batch(self, indices: Indices, apart: Sequence[str] = ()) -> dict[str, Any]:
-        cells = self._table.gather([(self._columns, indices)])
+        cells = self._table.gather(self._requests_for(indices), len(indices))
         return {name: (one_by_one if name in apart else as_batch)(cells[name]) for name in self._columns}

@@ -12,7 +12,6 @@ import pyarrow as pa
 import torch
 
 from planned_fetch.planning.keys import Indices
-from planned_fetch.sources.base import Source
 from planned_fetch.sources.collation import WholeList
 from planned_fetch.sources.tables.columns import (
     Cells,
@@ -25,11 +24,13 @@ from planned_fetch.sources.tables.columns import (
 )
 from planned_fetch.sources.tables.conditions import Condition
 from planned_fetch.sources.tables.padding import with_pads
+from planned_fetch.sources.tables.shelf import Request
+from planned_fetch.sources.tables.source import TableSource
 from planned_fetch.sources.tables.storage import Storage
-from planned_fetch.sources.tables.table import Request, Table
+from planned_fetch.sources.tables.table import Table
 from planned_fetch.sources.tables.transforms import Transform, finisher, keys_to_finish
 from planned_fetch.sources.tables.window_blocks import runs_of_windows
-from planned_fetch.sources.tables.window_index import index_windows
+from planned_fetch.sources.tables.window_index import window_index_of
 from planned_fetch.sources.tables.window_settings import WindowSettings
 
 Mask: TypeAlias = npt.NDArray[np.bool_]
@@ -46,7 +47,7 @@ class _Span:
     filled: list[str]
 
 
-class Windows(Source):
+class Windows(TableSource):
     """Each sample is a dict: its anchor's group and order, its columns' frames, and padding masks."""
 
     def __init__(
@@ -67,12 +68,11 @@ class Windows(Source):
             raise ValueError(f"group_key cannot be the BLOB column {settings.group_key!r}. Use another.")
         self._finish = finisher(columns, column_transforms, adapter)
         self._keys_to_finish = keys_to_finish(self._finish)
-        self._table = Table(storage, columns, where, cache_bytes)
+        super().__init__(Table(storage, columns, where, cache_bytes, cache_dir))
         for name in self._table.video_columns & settings.pads.keys():
             if not settings.pads[name].null_count:
                 raise ValueError(f"pad_values[{name!r}] can only be None, as it is a video column. Or leave it out.")
-        row_ids = None if settings.anchor_row_ids is None else self._table.row_ids(row_id_column)
-        self._index = index_windows(self._table.scan([settings.group_key, settings.order_key]), settings, row_ids)
+        self._index = window_index_of(self._table, settings, row_id_column)
         self._settings = settings
         self._spans = _spans(settings)
         self._value_names = _value_names(settings)
@@ -81,7 +81,6 @@ class Windows(Source):
         self._pads = {name: column_from(pa.chunked_array([cell])) for name, cell in settings.pads.items()}
         keys = self._index.keys
         self._integer_keys = keys.cast(pa.int64()).to_numpy() if pa.types.is_signed_integer(keys.type) else None
-        self.fork_safe = storage.fork_safe
         self.identity = self._table.identity.including(
             kind="windows", length=len(self._index), **settings.identity_fields
         )
@@ -101,7 +100,7 @@ class Windows(Source):
 
     @functools.cached_property
     def _runs(self) -> tuple[Indices, Indices | None]:
-        return runs_of_windows(self._index, self._table.blocks_of)
+        return runs_of_windows(self._index, self._table.blocks.numbers_of)
 
     def _read_samples(self, indices: Indices) -> list[Any]:
         groups, orders, values = self._read(indices)
@@ -123,31 +122,41 @@ class Windows(Source):
         keys = self._index.keys.take(groups) if self._integer_keys is None else self._integer_keys[groups]
         return list(keys.tolist())
 
+    def _requests_for(self, indices: Indices) -> list[Request]:
+        return self._frames_around(*self._index.locate(indices))[0]
+
+    def _frames_around(self, groups: Indices, anchors: Indices) -> tuple[list[Request], list[Mask]]:
+        """What to ask of the table for these windows, and for each span which of their frames are padding."""
+        first, last = self._index.first_frames[groups, None], self._index.last_frames[groups, None]
+        requests: list[Request] = []
+        are_pads = []
+        for span in self._spans:
+            frames = anchors[:, None] + span.offsets
+            nearest = np.minimum(np.maximum(frames, first), last)
+            are_pads.append(nearest != frames)
+            rows = self._index.rows_of(nearest)
+            if span.repeating:
+                requests.append((span.repeating, rows))
+            if span.filled:
+                requests.append((span.filled, rows[~are_pads[-1]]))
+        return requests, are_pads
+
     def _read(self, indices: Indices) -> tuple[Indices, Indices, dict[str, Cells]]:
         """Each window's group and order value, and for each column and mask the windows' values."""
         index = self._index
         groups, anchors = index.locate(indices)
-        first, last = index.first_frames[groups], index.last_frames[groups]
-        values: dict[str, Cells] = {}
-        requests: list[Request] = []
-        to_fill: dict[str, Mask] = {}
-        for span in self._spans:
-            frames = anchors[:, None] + span.offsets
-            nearest = np.minimum(np.maximum(frames, first[:, None]), last[:, None])
-            is_pad = nearest != frames
-            rows = index.rows_of(nearest)
+        requests, are_pads = self._frames_around(groups, anchors)
+        values = self._table.gather(requests, len(indices))
+        for span, is_pad in zip(self._spans, are_pads, strict=True):
+            for name in span.filled:
+                values[name] = with_pads(values[name], is_pad, self._pads[name])
+        for name, cells in values.items():
+            if isinstance(cells, list):
+                values[name] = self._cut_into_windows(name, cells)
+        for span, is_pad in zip(self._spans, are_pads, strict=True):
             for name in span.masks:
                 values[name] = tensor_from(is_pad)
-            if span.repeating:
-                requests.append((span.repeating, rows))
-            if span.filled:
-                requests.append((span.filled, rows[~is_pad]))
-                to_fill |= dict.fromkeys(span.filled, is_pad)
-        for name, cells in self._table.gather(requests).items():
-            if name in to_fill:
-                cells = with_pads(cells, to_fill[name], self._pads[name])
-            values[name] = self._cut_into_windows(name, cells) if isinstance(cells, list) else cells
-        return groups, index.first_orders[groups] + (anchors - first), values
+        return groups, index.first_orders[groups] + (anchors - index.first_frames[groups]), values
 
     def _cut_into_windows(self, name: str, cells: list[Any]) -> list[Any]:
         length = len(self._settings.offsets[name])

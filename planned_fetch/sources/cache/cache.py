@@ -1,0 +1,144 @@
+"""The entries that one process has at hand."""
+
+import contextlib
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from planned_fetch.sources.cache.entries import Entry, Parcel, bytes_of
+from planned_fetch.sources.cache.folder import Folder
+
+# Linux allows a process 65,530 mappings in all.
+_MAX_MAPPINGS = 30_000
+
+
+class _Held(NamedTuple):
+    entry: Entry
+    size: int
+    is_mapped: bool
+
+
+class Cache:
+    """Entries up to `budget_bytes`, and always the latest one. With a folder they are views of its files.
+
+    The one used or preferred least recently goes first. Safe under threads and forks. A pickled copy is empty.
+    """
+
+    def __init__(self, budget_bytes: int, folder: Folder | None = None) -> None:
+        self.budget_bytes = budget_bytes
+        self._folder = folder
+        self._held: OrderedDict[str, _Held] = OrderedDict()
+        self._pinned: dict[str, _Held] = {}
+        self._preferred: frozenset[str] = frozenset()
+        self._start_in_this_process()
+        _CACHES.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cache, (self.budget_bytes, self._folder)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._held or key in self._pinned
+
+    @property
+    def is_shared(self) -> bool:
+        return self._folder is not None
+
+    def is_made(self, key: str) -> bool:
+        return key in self or (self._folder is not None and key in self._folder)
+
+    def is_being_made(self, key: str) -> bool:
+        turn = self._turns.get(key)
+        return (turn is not None and turn.locked()) or (self._folder is not None and self._folder.is_claimed(key))
+
+    def held(self, key: str) -> Entry | None:
+        with self._lock:
+            if key in self._held:
+                self._held.move_to_end(key)
+            found = self._held.get(key) or self._pinned.get(key)
+        return None if found is None else found.entry
+
+    def get(self, parcel: Parcel) -> Entry:
+        """Threads that ask for an entry together share one load. With a folder, processes do too."""
+        if (entry := self.held(parcel.key)) is not None:
+            return entry
+        with self._lock:
+            turn = self._turns.setdefault(parcel.key, threading.Lock())
+        with turn:
+            if (entry := self.held(parcel.key)) is None:
+                entry, is_mapped = self._obtain(parcel)
+                self._hold(parcel.key, _Held(entry, bytes_of(entry), is_mapped))
+            return entry
+
+    def get_once(self, parcel: Parcel) -> Entry:
+        """As `get`, but only the folder keeps it."""
+        return self._obtain(parcel)[0]
+
+    def prefer(self, keys: Sequence[str]) -> None:
+        """Evict these last, and of them the first one last."""
+        with self._lock:
+            for key in reversed(keys):
+                if key in self._held:
+                    self._held.move_to_end(key)
+            self._preferred = frozenset(keys)
+            self._evict()
+        if self._folder is not None:
+            self._folder.prefer(keys)
+
+    def pin(self, keys: Iterable[str]) -> None:
+        """Never evict these. They still count against the budget."""
+        with self._lock:
+            self._pinned |= {key: self._held.pop(key) for key in keys if key in self._held}
+
+    def _start_in_this_process(self) -> None:
+        self._lock = threading.Lock()
+        # A lock for each entry that some thread is loading or waiting for.
+        self._turns: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
+        self.held_bytes = sum(held.size for held in [*self._held.values(), *self._pinned.values()])
+
+    def _obtain(self, parcel: Parcel) -> tuple[Entry, bool]:
+        """The entry, and whether it is mapped."""
+        if (folder := self._folder) is None:
+            return parcel.load(), False
+        with contextlib.ExitStack() as turn:
+            if (mapped := folder.get(parcel.key)) is None:
+                turn.enter_context(folder.claim(parcel.key))
+                mapped = folder.get(parcel.key)
+            if mapped is not None:
+                return mapped, True
+            loaded = parcel.load()
+            folder.put(parcel.key, loaded)
+        mapped = folder.get(parcel.key)
+        return (loaded, False) if mapped is None else (mapped, True)
+
+    def _hold(self, key: str, held: _Held) -> None:
+        with self._lock:
+            if key not in self:
+                self._held[key] = held
+                self.held_bytes += held.size
+                self._evict()
+
+    def _evict(self) -> None:
+        while len(self._held) > 1:
+            key, held = next(iter(self._held.items()))
+            if self.held_bytes <= self.budget_bytes and not (held.is_mapped and self._is_needless_mapping(key)):
+                return
+            del self._held[key]
+            self.held_bytes -= held.size
+
+    def _is_needless_mapping(self, key: str) -> bool:
+        """A file that the folder has evicted takes up its space for as long as any process maps it."""
+        assert self._folder is not None
+        return len(self._held) > _MAX_MAPPINGS or (key not in self._preferred and key not in self._folder)
+
+
+def _restart_caches() -> None:
+    """A forked child keeps the entries, but not the locks: their holders were left behind."""
+    for cache in _CACHES:
+        cache._start_in_this_process()
+
+
+_CACHES: weakref.WeakSet[Cache] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_restart_caches)

@@ -1,0 +1,110 @@
+"""What a plan asks of a table, judged from a few of its steps, and what to change if that is too much."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import attrs
+import numpy as np
+
+from planned_fetch.planning.keys import Indices
+from planned_fetch.sources.outlook import Outlook
+from planned_fetch.sources.tables.blocks import Blocks
+from planned_fetch.sources.tables.shelf import Request, distinct
+from planned_fetch.sources.tables.sizes import CellSizes, guessed_sizes
+
+# What a dataset would ask of its table to make these samples. The columns are grouped alike in every answer.
+RequestsFor: TypeAlias = Callable[[Indices], Sequence[Request]]
+
+# The rest of the budget is for errors in the estimates, and for processes that lag.
+USABLE_SHARE = 0.9
+_SAMPLES_TO_JUDGE_BY = 16_384
+# With this many samples for each block that they touch, few other blocks can be in use.
+_SAMPLES_PER_BLOCK_TO_HAVE_SEEN_ALL = 8
+
+
+@attrs.frozen(kw_only=True)
+class Demand:
+    """Of all the ranks that share the cache."""
+
+    # The blocks that are in use at one time.
+    block_count: int
+    block_bytes: float
+    # The requests of some steps, and how many steps those are.
+    requests: Sequence[Request]
+    step_count: float
+    overflows: bool
+
+
+def sharers(blocks: Blocks, outlook: Outlook) -> list[Outlook]:
+    return outlook.on_this_machine() if blocks.cache.is_shared else [outlook]
+
+
+def demand_at(step: int, blocks: Blocks, sizes: CellSizes, outlook: Outlook, requests_for: RequestsFor) -> Demand:
+    is_local = outlook.window_blocks is not None or not outlook.is_shuffled
+    sharing = outlook.ranks_on_this_machine if blocks.cache.is_shared else 1
+    samples = min(_SAMPLES_TO_JUDGE_BY, blocks.row_count // len(blocks)) if is_local else _SAMPLES_TO_JUDGE_BY
+    count = math.ceil(samples / (outlook.share_size * sharing)) if outlook.is_shuffled else 1
+    epoch = outlook.epoch_around(step)
+    steps = range(step, min(step + count, epoch.stop))
+    # The last step of an epoch may be short, and so says little alone.
+    steps = epoch[-max(count, 2) :] if steps.stop == epoch.stop else steps
+    indices = np.concatenate([each.reads(steps)[0] for each in sharers(blocks, outlook)])
+    requests = requests_for(indices)
+
+    lengths = np.diff(blocks.starts)
+    touched = lengths[distinct(np.concatenate([blocks.numbers_of(rows.ravel()) for _, rows in requests]))]
+    if not is_local and len(touched) * _SAMPLES_PER_BLOCK_TO_HAVE_SEEN_ALL > len(indices):
+        touched = lengths
+    window = min(math.ceil(((outlook.window_blocks or -1) + 1) * sharing / outlook.world_size), len(blocks))
+    block_count = max(len(touched), window)
+    block_bytes = max(touched.sum(), window * lengths.mean()) * sizes.row_bytes
+    # The latest block is always held, and reading in order is done with one as it begins the next.
+    is_one_at_a_time = block_count <= (1 if outlook.is_shuffled else 2)
+    return Demand(
+        block_count=block_count,
+        block_bytes=block_bytes,
+        requests=requests,
+        step_count=len(steps),
+        overflows=block_bytes > USABLE_SHARE * blocks.cache.budget_bytes and not is_one_at_a_time,
+    )
+
+
+def advice_on(blocks: Blocks, outlook: Outlook, requests_for: RequestsFor) -> str | None:
+    """From metadata alone."""
+    sizes, budget_bytes = guessed_sizes(blocks), blocks.cache.budget_bytes
+    table_bytes = blocks.row_count * sizes.row_bytes
+    if len(blocks) <= 1 or table_bytes <= USABLE_SHARE * budget_bytes:
+        return None
+    said = []
+    demand = demand_at(0, blocks, sizes, outlook, requests_for)
+    if demand.overflows:
+        said.append(
+            f"This order uses {demand.block_count:,} blocks of a table at once, about {_text(demand.block_bytes)} when "
+            f"decoded, but cache_bytes is {_text(budget_bytes)}. Each will be decoded many times an epoch. "
+            + _remedy(demand, outlook, budget_bytes)
+        )
+    if not blocks.cache.is_shared and outlook.process_count > 1:
+        said.append(
+            f"Each of the {outlook.process_count} workers will read and decode the table's {_text(table_bytes)} for "
+            "itself, in every epoch. Give the dataset a cache_dir=, so that they share that work."
+        )
+    return " ".join(said) or None
+
+
+def _remedy(demand: Demand, outlook: Outlook, budget_bytes: int) -> str:
+    enough = f"cache_bytes to {math.ceil(demand.block_bytes / USABLE_SHARE):_} or more."
+    if not outlook.is_shuffled:
+        return f"Raise {enough}"
+    fitting_share = USABLE_SHARE * budget_bytes / demand.block_bytes
+    window = (
+        int(fitting_share * (demand.block_count if outlook.window_blocks is None else outlook.window_blocks + 1)) - 1
+    )
+    if window < 1:
+        return f"Write the table in smaller blocks, or raise {enough}"
+    return f"Plan with shuffle=BlockShuffle(window_blocks={window}) or a smaller window, or raise {enough}"
+
+
+def _text(size: float) -> str:
+    power = min(int(math.log(max(size, 1), 1024)), 4)
+    return f"{size / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

@@ -1,0 +1,165 @@
+"""One process's view of the coming steps: what to load, what to keep, and where a read will find its rows."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import attrs
+import numpy as np
+
+from planned_fetch.planning.keys import Indices
+from planned_fetch.sources.cache.background import Background
+from planned_fetch.sources.cache.entries import Parcel
+from planned_fetch.sources.outlook import Outlook
+from planned_fetch.sources.tables.blocks import Blocks
+from planned_fetch.sources.tables.columns import Array, Column
+from planned_fetch.sources.tables.demand import USABLE_SHARE, RequestsFor
+from planned_fetch.sources.tables.pace import MAX_STRETCH_SAMPLES, Pace, portion
+from planned_fetch.sources.tables.shelf import Request, Shelf, distinct
+from planned_fetch.sources.tables.spans import Span, Spans
+
+_PAYLOAD_SPANS_AHEAD = 2
+
+
+@attrs.frozen(eq=False)
+class Tray:
+    """A stretch's cells, copied out of their blocks, so that a batch is gathered in one go."""
+
+    rows: dict[str, Array]
+    columns: dict[str, Column]
+
+
+@attrs.define(kw_only=True, eq=False)
+class _Stretch:
+    steps: range
+    indices: Indices
+    span: Span
+    # The span's parcels that these steps use, in the order of their first use.
+    numbers: Indices
+    # A span for each column whose payloads are read ahead.
+    payloads: tuple[Span, ...]
+    # How many of `numbers` have been seen in the cache.
+    held_count: int = 0
+    has_tried_to_pregather: bool = False
+
+
+class Foresight:
+    """The three public attributes are for the stretch being read and the one before, which a thread may still be on."""
+
+    def __init__(self, blocks: Blocks, outlook: Outlook, requests_for: RequestsFor, pace: Pace) -> None:
+        self.shelves: Sequence[Shelf] = ()
+        self.payload_shelves: Sequence[Shelf] = ()
+        self.trays: Sequence[Tray] = ()
+        self._blocks, self._outlook, self._requests_for, self._pace = blocks, outlook, requests_for, pace
+        self._spans = Spans(blocks, outlook, requests_for, pace)
+        self._background = Background(blocks.cache, pace.thread_count)
+        self._lock = threading.Lock()
+        self._previous: _Stretch | None = None
+        # The one being read, and those that follow it.
+        self._stretches: deque[_Stretch] = deque()
+
+    @property
+    def reads_payloads(self) -> bool:
+        return self._pace.payload_span_steps is not None
+
+    def move_to(self, step: int) -> None:
+        with self._lock:
+            if self._previous is not None and step in self._previous.steps:
+                return
+            has_moved = self._advance(step)
+            if self._plan_further() or has_moved:
+                self._load_ahead()
+            self._pregather(step)
+
+    def stop(self) -> None:
+        self._background.stop()
+
+    def _advance(self, step: int) -> bool:
+        stretches = self._stretches
+        if stretches and step in stretches[0].steps:
+            return False
+        self._previous = stretches[0] if stretches else None
+        while stretches and step not in stretches[0].steps:
+            stretches.popleft()
+        if not stretches:
+            stretches.append(self._stretch_from(step))
+        in_use = [stretches[0], *filter(None, [self._previous])]
+        self.shelves = [span.shelf for span in dict.fromkeys(stretch.span for stretch in in_use)]
+        self.payload_shelves = [span.shelf for span in dict.fromkeys(s for each in in_use for s in each.payloads)]
+        self.trays = self.trays[:1]
+        return True
+
+    def _plan_further(self) -> bool:
+        """A little at each call, so that a far horizon does not delay the first batch."""
+        stretches, planned_until = self._stretches, self._stretches[-1].steps.stop
+        quota = max(MAX_STRETCH_SAMPLES // self._outlook.share_size, 2 * self._outlook.process_count)
+        horizon = min(stretches[0].steps.stop + self._pace.ahead_steps, planned_until + quota)
+        while (step := stretches[-1].steps.stop) < horizon:
+            stretches.append(self._stretch_from(step))
+        return step > planned_until
+
+    def _stretch_from(self, step: int) -> _Stretch:
+        pace = self._pace
+        span_steps = portion(self._outlook.epoch_around(step), pace.span_steps, step)
+        payload_steps = portion(span_steps, pace.payload_span_steps, step)
+        steps = range(step, portion(payload_steps, pace.stretch_steps, step).stop)
+        indices, _ = self._outlook.reads(steps)
+        span = self._spans.of_cells(span_steps)
+        return _Stretch(
+            steps=steps,
+            indices=indices,
+            span=span,
+            numbers=self._by_first_use(self._requests_for(indices)),
+            payloads=self._spans.of_payloads(payload_steps, span.shelf),
+        )
+
+    def _by_first_use(self, requests: Sequence[Request]) -> Indices:
+        first_uses = np.full(len(self._blocks), np.inf)
+        for _, rows in requests:
+            np.minimum.at(first_uses, self._blocks.numbers_of(rows.ravel()), np.linspace(0, 1, rows.size))
+        used = np.flatnonzero(first_uses < np.inf)
+        return used[first_uses[used].argsort()]
+
+    def _load_ahead(self) -> None:
+        """Whatever has no use in sight is evicted first, and then what is used last."""
+        cache, stretches = self._blocks.cache, self._stretches
+        spans = dict.fromkeys(span for stretch in stretches for span in (stretch.span, *stretch.payloads))
+        keys = [*self._blocks.remembered_keys, *(span.rows_key for span in spans if span.rows_key)]
+        affordable, room_bytes = [], USABLE_SHARE * cache.budget_bytes
+        for parcel, size in self._wanted():
+            keys.append(parcel.key)
+            if (room_bytes := room_bytes - size) >= 0:
+                affordable.append(parcel)
+        cache.prefer(keys)
+        self._background.load(affordable)
+        self._spans.forget_all_but([*spans])
+
+    def _wanted(self) -> Iterator[tuple[Parcel, float]]:
+        """In the order of first use, with their sizes."""
+        seen: dict[Span, Array] = {}
+        payload_spans: set[tuple[Span, ...]] = set()
+        for stretch in self._stretches:
+            span = stretch.span
+            is_seen = seen.setdefault(span, np.zeros(len(self._blocks), bool))
+            for number in stretch.numbers[~is_seen[stretch.numbers]].tolist():
+                yield span.shelf.parcel(number), span.parcel_bytes[number]
+            is_seen[stretch.numbers] = True
+            if stretch.payloads not in payload_spans and len(payload_spans) < _PAYLOAD_SPANS_AHEAD:
+                payload_spans.add(stretch.payloads)
+                for span in stretch.payloads:
+                    yield from ((span.shelf.parcel(number), size) for number, size in enumerate(span.parcel_bytes))
+
+    def _pregather(self, step: int) -> None:
+        """Only once the stretch's parcels are all at hand: a step must not wait for the blocks of later ones."""
+        stretch = self._stretches[0]
+        if not self._pace.pregathers or stretch.has_tried_to_pregather or self._blocks.is_whole:
+            return
+        while stretch.held_count < len(stretch.numbers):
+            if stretch.span.shelf.parcel(int(stretch.numbers[stretch.held_count])).key not in self._blocks.cache:
+                return
+            stretch.held_count += 1
+        stretch.has_tried_to_pregather = True
+        requests = [(names, distinct(rows)) for names, rows in self._requests_for(stretch.indices)]
+        if stretch.steps.stop - step > self._outlook.process_count and (found := stretch.span.shelf.find(requests)):
+            tray = Tray({name: rows for names, rows in requests for name in names}, found.columns())
+            self.trays = [tray, *self.trays[:1]]

@@ -1,0 +1,35 @@
+"""What rows and windows have in common: a table, which they tell of the plan."""
+
+from abc import abstractmethod
+
+from planned_fetch.planning.keys import Indices
+from planned_fetch.sources.base import Source
+from planned_fetch.sources.outlook import Outlook
+from planned_fetch.sources.tables.demand import advice_on
+from planned_fetch.sources.tables.shelf import Request
+from planned_fetch.sources.tables.sizes import BlockSizes, block_sizes
+from planned_fetch.sources.tables.table import Table
+
+
+class TableSource(Source):
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._meter = table.blocks.storage.meter
+        self.fork_safe = table.blocks.storage.fork_safe
+
+    @abstractmethod
+    def _requests_for(self, indices: Indices) -> list[Request]:
+        """What reading these samples asks of the table."""
+
+    def _block_sizes(self) -> BlockSizes:
+        """From metadata alone, so the decoded sizes are estimates."""
+        return block_sizes(self._table.blocks)
+
+    def _foresee(self, outlook: Outlook, step: int) -> None:
+        self._table.retrieval.foresee(outlook, step, self._requests_for)
+
+    def _rest(self) -> None:
+        self._table.retrieval.rest()
+
+    def _advice(self, outlook: Outlook) -> str | None:
+        return advice_on(self._table.blocks, outlook, self._requests_for)
