@@ -1,12 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 ARROW_VENV ?= $(VENV)-arrow
-BENCHMARKS ?= windows frames rows video small large fetch slow resume planning
+BENCHMARKS ?= windows frames rows video large_table s3 small large fetch slow resume planning
 BIN := $(VENV)/bin
 
 # ARGS go to pytest. Paths among them are run in the environment that they need, and without any, all tests are.
 # What must work with either pyarrow runs in both.
-EITHER_ARROW := tests/sources/test_parquet_files.py tests/sources/test_parquet_rows.py tests/sources/test_types.py
+EITHER_ARROW := tests/sources/test_parquet_files.py tests/sources/test_parquet_rows.py tests/sources/test_types.py \
+	tests/s3/test_parquet.py
 TEST_PATHS := $(filter tests/%,$(ARGS))
 ARROW_PATHS := $(if $(TEST_PATHS),$(filter tests/new_arrow%,$(ARGS)),tests/new_arrow $(EITHER_ARROW))
 MAIN_PATHS := $(if $(TEST_PATHS),$(filter-out $(ARROW_PATHS),$(TEST_PATHS)),tests)
@@ -16,7 +17,7 @@ OR_NONE_SELECTED := $(if $(and $(ARGS),$(MAIN_PATHS),$(ARROW_PATHS)),|| [ $$? = 
 
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: demo test test-main test-arrow lint bench
+.PHONY: demo test test-main test-arrow lint bench seaweedfs
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/demo.py
@@ -38,6 +39,12 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 
 bench: $(VENV)/has-benchmarks
 	for name in $(BENCHMARKS); do $(BIN)/python examples/benchmarks/$$name.py || exit; done
+
+# The S3 server of the tests and of a benchmark. Without it, those are skipped.
+seaweedfs: .tools/seaweedfs/bin/weed
+
+.tools/seaweedfs/bin/weed:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/seaweedfs" --channel conda-forge seaweedfs
 
 $(BIN)/python $(ARROW_VENV)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)

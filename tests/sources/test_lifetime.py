@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from planned_fetch import PaimonRows, PaimonWindows
-from planned_fetch.sources.paimon import checksums
+from planned_fetch.sources.paimon import fetching
 from tests.paimon_tables import NAME, append, catalog_at, episodes, write_multimodal, write_table
 from tests.sources.comparing import values_of
 
@@ -141,7 +141,7 @@ def test_another_file_with_as_many_rows_is_not_read_in_its_place(tmp_path):
 
 def test_a_changed_value_is_found_by_its_page_checksum(tmp_path, monkeypatch):
     # Files as a writer with checksums makes them.
-    monkeypatch.setattr(checksums, "_WRITER_WITHOUT_CHECKSUMS", "nobody")
+    monkeypatch.setattr(fetching, "_WRITER_WITHOUT_CHECKSUMS", "nobody")
     monkeypatch.setattr(pq, "write_table", functools.partial(pq.write_table, write_page_checksum=True))
     numbers = np.random.default_rng(0).random(500)
     table = write_table(tmp_path, pa.table({"number": numbers, "other": np.arange(500)}))

@@ -118,7 +118,7 @@ def test_paths_that_mean_no_files_or_unclear_ones(tmp_path):
         ({file}, TypeError, "not set"),
         ([1], TypeError, "not int"),
         ([file, file.parent], ValueError, "twice"),
-        ("s3://bucket/key", ValueError, "only local files"),
+        ("gs://bucket/key", ValueError, "only local files"),
         (tmp_path / "delta", ValueError, "Delta Lake"),
         (tmp_path / "loop", ValueError, "leads to a folder that holds it"),
         (tmp_path / "two", ValueError, "gives 'a' two values"),

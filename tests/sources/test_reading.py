@@ -1,9 +1,7 @@
 """What is read and kept, and reading from threads and other processes."""
 
-import multiprocessing
 import os
 import pickle
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -14,9 +12,6 @@ import pytest
 from torch.utils.data import DataLoader
 
 from planned_fetch import PaimonRows, PaimonWindows
-from planned_fetch.sources.paimon import library
-from planned_fetch.sources.tables.blobs import ByteRange, read_remote
-from planned_fetch.sources.tables.block_cache import BlockCache
 from tests.paimon_tables import episodes, image_of, write_multimodal, write_table
 from tests.sources.comparing import assert_same, decodes, values_of
 
@@ -81,28 +76,6 @@ def test_torchs_own_loader_after_the_parent_has_read(frames, context):
     assert_same(list(loader), expected)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_fork_while_a_thread_is_decoding():
-    cache, block = BlockCache(100, [0, 1]), {"id": np.zeros(1)}
-    started, forked = threading.Event(), threading.Event()
-
-    def slow_decode(number):
-        started.set()
-        forked.wait()
-        return block
-
-    thread = threading.Thread(target=cache.get, args=(0, slow_decode))
-    thread.start()
-    started.wait()
-    child = multiprocessing.get_context("fork").Process(target=cache.get, args=(0, lambda number: block))
-    child.start()
-    forked.set()
-    thread.join()
-    child.join(30)
-    child.kill()
-    assert child.exitcode == 0
-
-
 def test_only_the_blobs_needed_are_read_and_each_once(frames):
     offsets, pads = {"image": [-3, 1, 2]}, {"image": b""}
     dataset = PaimonWindows(frames, frame_offsets=offsets, boundary="pad", pad_values=pads)
@@ -128,30 +101,3 @@ def test_a_truncated_blob_file_is_an_error(tmp_path):
     os.truncate(path, path.read_bytes().index(image_of(2)) + 5)
     with pytest.raises(ValueError, match=r"gave 9 bytes .* needs 40\. The file is truncated"):
         dataset[2]
-
-
-def test_remote_storage_is_read_through_pypaimon_and_is_not_fork_safe(frames):
-    with mock.patch.object(library, "local_paths", return_value=None):
-        dataset = PaimonRows(frames)
-        images = [sample["image"] for sample in dataset.__getitems__([1999, 1, 0, 40])]
-    assert images == [image_of(code) for code in (3949, 1, 0, 40)]
-    assert not dataset.fork_safe
-
-
-def test_remote_requests_are_concurrent_and_merge_only_neighbours():
-    data, requests, together = bytes(range(256)) * 40, [], threading.Barrier(3, timeout=30)
-
-    def read(path, offset, length):
-        requests.append((path, offset, length))
-        together.wait()
-        return data[offset : offset + length]
-
-    wanted = [("a", 5000, 7), ("a", 26, 10), ("b", 40, 3), ("a", 0, 10), ("a", 9000, 0), ("a", 0, 10)]
-    found = read_remote([ByteRange(*each) for each in wanted], read, parallelism=3)
-    assert found == [data[offset : offset + length] for _, offset, length in wanted]
-    assert sorted(requests) == [("a", 0, 36), ("a", 5000, 7), ("b", 40, 3)]
-
-
-def test_a_short_remote_read_is_an_error():
-    with pytest.raises(ValueError, match="gave 2 bytes"):
-        read_remote([ByteRange("a", 0, 3)], lambda *request: b"xy", parallelism=1)

@@ -1,4 +1,4 @@
-"""A snapshot's files as blocks: the smallest groups that can be decoded alone. Their order is a stored format."""
+"""A snapshot's files as splits: the smallest groups that can be decoded alone. Their order is a stored format."""
 
 import dataclasses
 import itertools
@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from planned_fetch.sources.paimon import library
+from planned_fetch.sources.tables.blobs import ByteRange
 
 _WRITTEN_BY_COMPACTION = 1
 _POSTPONED_BUCKET = -2
 
 
-def blocks_of(table: Any, splits: Sequence[Any]) -> list[Any]:
+def splits_of(table: Any, splits: Sequence[Any]) -> list[Any]:
     """By row id, else by partition and bucket; in a bucket by primary key, else in the manifests' order."""
     if table.primary_keys:
         buckets = itertools.groupby(sorted(splits, key=_place_in_order), _place_in_order)
@@ -27,6 +28,11 @@ def holds(file: Any, column: str) -> bool:
 def is_payload(file: Any) -> bool:
     """Whether it holds BLOBs or videos, of which a decoded block has only the places."""
     return bool(file.file_name.endswith((".blob", ".video")))
+
+
+def deletion_record(place: Any) -> ByteRange:
+    """A deletion vector's length, its bytes and their CRC32."""
+    return ByteRange(place.dv_index_path, place.offset, 4 + place.length + 4)
 
 
 def records_awaiting_compaction(table: Any, splits: Sequence[Any]) -> int:

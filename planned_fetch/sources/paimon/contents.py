@@ -2,17 +2,17 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any
 
 import pyarrow as pa
 
 from planned_fetch.sources.paimon import library
 from planned_fetch.sources.paimon.blocks import holds, is_payload
+from planned_fetch.sources.paimon.row_groups import Block
 
 _VARIABLE_CELL_BYTES = 32
 
 
-def key_of(block: Any, reading: str) -> str:
+def key_of(block: Block, reading: str) -> str:
     """`reading` stands for all else that decides the rows. Paths are hashed too, since BLOB cells hold them."""
     files = [
         (
@@ -20,18 +20,19 @@ def key_of(block: Any, reading: str) -> str:
             (file.schema_id, file.write_cols, file.first_row_id, file.min_sequence_number, file.max_sequence_number),
             deletions and (deletions.dv_index_path, deletions.offset, deletions.length),
         )
-        for file, deletions in library.with_deletions(block)
+        for file, deletions in library.with_deletions(block.split)
     ]
-    return hashlib.sha256(repr((reading, block.raw_convertible, files)).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr((reading, block.split.raw_convertible, block.rows, files)).encode()).hexdigest()[:32]
 
 
-def estimated_bytes(schema: pa.Schema, block: Any, columns: Sequence[str]) -> float:
+def estimated_bytes(schema: pa.Schema, block: Block, columns: Sequence[str]) -> float:
     """Manifests have no sizes of columns, so a file's is shared out by their types. Payloads are left out."""
     total = 0.0
-    for file in block.files:
+    for file in block.split.files:
         widths = {field.name: _width(field.type) for field in schema if holds(file, field.name)}
-        if widths and not is_payload(file):
-            total += file.file_size * sum(widths.get(name, 0) for name in columns) / sum(widths.values())
+        if widths and file.row_count and not is_payload(file):
+            share = sum(widths.get(name, 0) for name in columns) / sum(widths.values())
+            total += file.file_size * share * len(block.rows_in(file)) / file.row_count
     return total
 
 

@@ -56,7 +56,7 @@ class PaimonRows(_Pinned, Rows):
         adapter: A function of the whole sample, called last.
         cache_bytes: The most that is kept of decoded blocks: in `cache_dir`, or else in each process.
         cache_dir: A folder for decoded blocks and window indexes, which a machine's processes share.
-        blob_parallelism: The most BLOB requests that one read sends to remote storage at once.
+        blob_parallelism: The most requests that each process sends to remote storage at once.
     """
 
     def __init__(

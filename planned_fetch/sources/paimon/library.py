@@ -2,7 +2,7 @@
 
 import json
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -12,6 +12,8 @@ from pypaimon.common.uri_reader import UriReaderFactory
 from pypaimon.deletionvectors.apply_deletion_vector_reader import ApplyDeletionVectorReader
 from pypaimon.deletionvectors.deletion_vector import DeletionVector
 from pypaimon.filesystem.local_file_io import LocalFileIO
+from pypaimon.filesystem.resolving_file_io import ResolvingFileIO
+from pypaimon.globalindex.indexed_split import IndexedSplit
 from pypaimon.read.interval_partition import IntervalPartition
 from pypaimon.read.merge_engine_support import check_supported
 from pypaimon.read.query_auth_split import QueryAuthSplit
@@ -26,6 +28,7 @@ from pypaimon.snapshot.time_travel_util import TimeTravelUtil
 from pypaimon.table.file_store_table import FileStoreTable
 from pypaimon.table.row.blob import Blob, BlobDescriptor
 from pypaimon.table.special_fields import SpecialFields
+from pypaimon.utils.range import Range
 from pypaimon.utils.range_helper import RangeHelper
 from pypaimon.write.blob_format_writer import crc_backend
 
@@ -38,6 +41,8 @@ _READ_OPTIONS = {
     # The optional Rust reader is not safe under fork, and its order is not the one that we have pinned.
     "read.native.enabled": "false",
     "scan.native-plan.enabled": "false",
+    # Only whole row groups are read, so an index of pages would cost requests and save nothing.
+    "parquet.filter.columnindex.enabled": "false",
 }
 
 
@@ -70,6 +75,13 @@ def pinned_table(table: Any, snapshot: Any, schema: Any) -> Any:
     stored = schema.copy(new_options=schema.options | _READ_OPTIONS)
     detached = FileStoreTable(table.file_io, table.identifier, table.table_path, stored)
     return detached._copy_with_snapshot(snapshot)
+
+
+def with_file_io(pinned: Any, file_io: Any) -> Any:
+    table = FileStoreTable(file_io, pinned.identifier, pinned.table_path, pinned.table_schema)
+    table.schema_manager.schema_cache = {pinned.table_schema.id: pinned.table_schema}
+    table.schema_manager.schema_cache |= pinned.schema_manager.schema_cache
+    return table
 
 
 def restrictions_on(table: Any, fields: Sequence[Any]) -> Any:
@@ -122,6 +134,11 @@ def with_deletions(split: Any) -> list[tuple[Any, Any]]:
     return list(zip(split.files, split.data_deletion_files or [None] * len(split.files), strict=True))
 
 
+def deleted_rows(table: Any, deletions: Any) -> Iterable[int]:
+    rows: Iterable[int] = DeletionVector.read(table.file_io, deletions).bit_map()
+    return rows
+
+
 def overlapping_in_row_ids(files: Sequence[Any]) -> list[list[Any]]:
     return list(RangeHelper(lambda file: file.non_null_row_id_range()).merge_overlapping_ranges(files))
 
@@ -134,7 +151,10 @@ def overlapping_in_keys(files: Sequence[Any]) -> list[list[Any]]:
     return [sorted(group, key=lambda file: places[file.file_name]) for group in groups]
 
 
-def decode(table: Any, block: Any, columns: Sequence[str], restrictions: Any = None) -> pa.Table:
+def decode(
+    table: Any, block: Any, columns: Sequence[str], restrictions: Any = None, rows: range | None = None
+) -> pa.Table:
+    """`rows` are places in the block, deleted rows included."""
     # By field, since a projection by name would take the dot in "observation.state" for a path.
     fields = [field for field in table.fields if field.name in columns]
     written = {name for file in block.files for name in file.write_cols or ()}
@@ -146,6 +166,9 @@ def decode(table: Any, block: Any, columns: Sequence[str], restrictions: Any = N
     reader = table.new_read_builder().with_read_type(fields).new_read()
     build = reader._build_split_read
     reader._build_split_read = lambda *arguments, **keywords: _mended(build(*arguments, **keywords))
+    if rows is not None:
+        first = min(file.first_row_id for file in block.files) if table.options.row_tracking_enabled() else 0
+        block = IndexedSplit(block, [Range(first + rows[0], first + rows[-1])])
     split = block if restrictions is None else QueryAuthSplit(block, restrictions)
     return reader.to_arrow([split], parallelism=1).select(columns)
 
@@ -226,6 +249,16 @@ def read_outside(file_io: Any, reference: bytes) -> bytes:
         return bytes(stream.read())
 
 
-def local_paths(file_io: Any) -> Callable[[str], str] | None:
-    """What turns the table's URIs into paths for `os.open`. None unless its storage is local."""
-    return file_io._to_file if isinstance(file_io, LocalFileIO) else None
+def is_local(file_io: Any) -> bool:
+    return isinstance(file_io, LocalFileIO)
+
+
+def local_path(file_io: Any, uri: str) -> str:
+    return str(file_io._to_file(uri))
+
+
+def locate(file_io: Any, uri: str) -> tuple[Any, str]:
+    """The Arrow file system that has a URI, and its path there. Asked anew each time, as tokens expire."""
+    if isinstance(file_io, ResolvingFileIO):
+        file_io = file_io._get_fileio(uri)
+    return file_io.filesystem, file_io.to_filesystem_path(uri)

@@ -5,6 +5,7 @@ import zlib
 from typing import Any
 
 from planned_fetch.sources.paimon import library
+from planned_fetch.sources.paimon.blocks import deletion_record, is_payload
 from planned_fetch.sources.paimon.pinning import Pin, tags_of
 
 # Arrow reports damage as an OSError too, as it does a failed request.
@@ -43,7 +44,7 @@ def explained(pin: Pin, block: Any, error: Exception) -> Exception | None:
     """Why a block could not be decoded. None if another try may succeed."""
     if isinstance(error, FileNotFoundError):
         return gone(pin, error)
-    if isinstance(error, MemoryError | ImportError):
+    if isinstance(error, MemoryError | ImportError | PermissionError | ConnectionError):
         return None
     file_io = pin.table.file_io
     for file in block.files:
@@ -54,7 +55,7 @@ def explained(pin: Pin, block: Any, error: Exception) -> Exception | None:
                 f"{path} has {size} bytes, but {pin.name} has {file.file_size} in it. "
                 "The file is truncated or was replaced: restore it."
             )
-    is_local = library.local_paths(file_io) is not None
+    is_local = library.is_local(file_io)
     if isinstance(error, OSError) and (error.errno or not (is_local or _DAMAGE.search(str(error)))):
         return None
     paths = [file.physical_path() for file in block.files]
@@ -66,17 +67,18 @@ def explained(pin: Pin, block: Any, error: Exception) -> Exception | None:
 
 def require_same_sizes(file_io: Any, block: Any) -> None:
     """Another file with as many rows would decode. BLOBs and videos are checked as they are read."""
+    is_remote = not library.is_local(file_io)
     for file in block.files:
-        is_payload = file.file_name.endswith((".blob", ".video"))
-        if not is_payload and file_io.get_file_size(file.physical_path()) != file.file_size:
+        # It saves a request: a remote footer is sought by the manifest's size, and is not found in another file.
+        is_checked_anyway = is_payload(file) or (is_remote and file.file_name.endswith(".parquet"))
+        if not is_checked_anyway and file_io.get_file_size(file.physical_path()) != file.file_size:
             raise ValueError(f"{file.file_name} has changed size")
 
 
 def require_intact_deletions(file_io: Any, block: Any) -> None:
     """pypaimon skips the checksum, and a changed bit would delete another row."""
     for place in filter(None, block.data_deletion_files or ()):
-        # Its length, its bytes and their CRC32.
-        record = file_io.read_file_range(place.dv_index_path, place.offset, 4 + place.length + 4)
+        record = file_io.read_file_range(*deletion_record(place))
         end = 4 + int.from_bytes(record[:4], "big")
         if record[end : end + 4] != zlib.crc32(record[4:end]).to_bytes(4, "big"):
             raise ValueError(f"the deletion vector in {place.dv_index_path} does not match its checksum")

@@ -17,7 +17,8 @@ import pyarrow as pa
 from planned_fetch.sources.collation import WholeList
 from planned_fetch.sources.meter import Meter
 from planned_fetch.sources.paimon import library
-from planned_fetch.sources.tables.blobs import ByteRange, read_local, read_remote
+from planned_fetch.sources.remote.files import RemoteFiles
+from planned_fetch.sources.tables.blobs import ByteRange, read_local
 
 _OUTSIDE, _NESTED = b"O", b"N"
 # A record of a BLOB file is a magic number, the payload, the record's length, and a CRC32 of those three.
@@ -42,6 +43,8 @@ class _Nested:
 @attrs.frozen(eq=False)
 class Payloads:
     table: Any
+    # None for a local table.
+    remote: RemoteFiles | None
     parallelism: int
     meter: Meter
 
@@ -83,11 +86,10 @@ class Payloads:
         return [values[reference] for reference in references]
 
     def read_ranges(self, ranges: Sequence[ByteRange]) -> list[bytes]:
+        if self.remote is not None:
+            return self.remote.read(ranges)
         self.meter.add(bytes_read=sum(wanted.length for wanted in ranges), requests=len(ranges))
-        local_path = library.local_paths(self.table.file_io)
-        if local_path is None:
-            return read_remote(ranges, self.table.file_io.read_file_range, self.parallelism)
-        return read_local(ranges, local_path)
+        return read_local(ranges, functools.partial(library.local_path, self.table.file_io))
 
     def _read_outside(self, reference: bytes) -> bytes:
         place = library.descriptor_of(reference[1:])
@@ -100,7 +102,8 @@ class Payloads:
                 f"{place.uri} does not have the {place.length} bytes at offset {place.offset} that a BLOB "
                 "points at. The file is truncated or was replaced: restore it."
             )
-        self.meter.add(bytes_read=len(payload), requests=1)
+        if self.remote is None or place.uri.startswith(("http:", "https:")):
+            self.meter.add(bytes_read=len(payload), requests=1)
         return payload
 
 

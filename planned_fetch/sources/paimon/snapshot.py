@@ -1,7 +1,10 @@
 """One snapshot of a Paimon table, as blocks in a fixed order."""
 
+import contextlib
+import functools
+import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -10,17 +13,23 @@ from planned_fetch.arguments import integer_in
 from planned_fetch.identity.description import canonical, digest
 from planned_fetch.identity.paimon import describe_snapshot
 from planned_fetch.sources.meter import Meter
-from planned_fetch.sources.paimon import checksums, contents, library, lifetime, merging, refusals
+from planned_fetch.sources.paimon import contents, library, lifetime, merging, refusals, remote, row_groups
 from planned_fetch.sources.paimon.blocks import (
-    blocks_of,
     only_compacted,
     records_awaiting_compaction,
     records_without_a_bucket,
+    splits_of,
 )
+from planned_fetch.sources.paimon.fetching import Fetcher
 from planned_fetch.sources.paimon.payloads import Payloads, stored_bytes
 from planned_fetch.sources.paimon.pinning import Pin
+from planned_fetch.sources.paimon.row_groups import Block
 from planned_fetch.sources.tables.blobs import ByteRange
+from planned_fetch.sources.tables.progress import mapped
 from planned_fetch.sources.video.frames import Frame, FrameReader, Pixels, require_pyav
+
+# Each may hold the keys of a whole merge.
+_OPENING_THREADS = 16
 
 
 class Snapshot:
@@ -28,11 +37,8 @@ class Snapshot:
 
     def __init__(self, pin: Pin, table: Any, columns: Sequence[str], blob_parallelism: int) -> None:
         """`columns` are all that will be read, which the catalog of `table` may have to allow."""
-        self._pin, self._table = pin, pin.table
-        self.meter = Meter()
-        self.is_remote = library.local_paths(pin.table.file_io) is None
-        self._payloads = Payloads(pin.table, integer_in(blob_parallelism, "blob_parallelism", 1), self.meter)
-        self._frames = FrameReader(self._payloads.read_ranges)
+        self._pin = pin
+        parallelism = integer_in(blob_parallelism, "blob_parallelism", 1)
         table = library.plain_table(table)
         self._restrictions = library.restrictions_on(table, pin.fields(columns))
         self.identity = describe_snapshot(pin.snapshot, pin.table.table_schema.id)
@@ -50,7 +56,15 @@ class Snapshot:
                 "own readers. Compact the table.",
                 stacklevel=4,
             )
-        self._blocks = blocks_of(pin.table, splits)
+        self._splits = splits_of(pin.table, splits)
+
+        self.meter = Meter()
+        self.is_remote = not library.is_local(pin.table.file_io)
+        files = remote.remote_files(pin.table, parallelism, self.meter) if self.is_remote else None
+        self._table = pin.table if files is None else remote.reading_through(files, pin.table, self._splits)
+        self._fetcher = Fetcher(self._table, files, self.meter)
+        self._payloads = Payloads(self._table, files, parallelism, self.meter)
+        self._frames = FrameReader(self._payloads.read_ranges, is_remote=self.is_remote)
 
         if (rules := self._restrictions) is not None:
             text = canonical([rules.filter or [], rules.column_masking or {}])
@@ -63,23 +77,26 @@ class Snapshot:
         may_be_remote = any(map(self._payloads.is_outside, self.blob_columns.intersection(columns)))
         self.fork_safe = not (self.is_remote or may_be_remote)
         counted = (pin.table.trimmed_primary_keys if rules is None else []) or columns
-        self.block_lengths: Sequence[int] = [self._length_of(block, counted[0]) for block in self._blocks]
+        threads = _OPENING_THREADS if self.is_remote else 1
+        divided = mapped(self._blocks_in, self._splits, "Reading footers: {} files", threads)
+        self._blocks = list(itertools.chain.from_iterable(divided))
+        length_of = functools.partial(self._length_of, counted[0])
+        self.block_lengths: Sequence[int] = mapped(length_of, self._blocks, "Counting rows: {} blocks", threads)
 
     def require_readable(self, columns: Sequence[str]) -> None:
         for name in columns:
             refusals.require_supported_type(self._table, name)
-            refusals.require_right_casts(self._table, self._blocks, name, self._read_as_written)
+            refusals.require_right_casts(self._table, self._splits, name, self._read_as_written)
             if self._table.options.data_evolution_enabled():
-                refusals.require_right_updates(self._table, self._blocks, name)
+                refusals.require_right_updates(self._table, self._splits, name)
             if name in self.video_columns:
                 require_pyav()
 
     def decode(self, block: int, columns: Sequence[str]) -> pa.Table:
         rows = self._decode(self._blocks[block], columns)
-        self.meter.add(bytes_read=self.block_bytes(block, columns), requests=1)
         if len(rows) != self.block_lengths[block]:
             raise ValueError(
-                f"{self._blocks[block].file_paths[0]} gave {len(rows)} rows, but {self._pin.name} has "
+                f"{self._blocks[block].split.file_paths[0]} gave {len(rows)} rows, but {self._pin.name} has "
                 f"{self.block_lengths[block]} in it. The file was replaced or is damaged: restore it."
             )
         return rows
@@ -109,7 +126,7 @@ class Snapshot:
 
     def _planned_splits(self) -> list[Any]:
         try:
-            return library.planned_splits(self._table)
+            return library.planned_splits(self._pin.table)
         except FileNotFoundError as error:
             raise lifetime.gone(self._pin, error) from error
         except Exception as error:
@@ -118,32 +135,43 @@ class Snapshot:
                 "damaged, or in a format that it does not read, such as ORC."
             ) from error
 
-    def _length_of(self, block: Any, column: str) -> int:
+    def _blocks_in(self, split: Any) -> list[Block]:
+        if self._restrictions is not None or not row_groups.is_divisible(self._table, split):
+            return [Block(split)]
+        with self._explaining(split):
+            lifetime.require_intact_deletions(self._table.file_io, split)
+            return row_groups.divided(self._table, split, self._fetcher.metadata_of)
+
+    def _length_of(self, column: str, block: Block) -> int:
         """The manifests do not know what a merge or a row filter leaves, nor always what was deleted."""
-        length: int | None = block.merged_row_count()
+        length: int | None = block.split.merged_row_count() if block.rows is None else block.length
         if length is None or (self._restrictions is not None and self._restrictions.filter):
             return len(self._decode(block, [column]))
         return length
 
-    def _decode(self, block: Any, columns: Sequence[str]) -> pa.Table:
-        is_ours = self._table.primary_keys and not block.raw_convertible and self._restrictions is None
+    def _decode(self, block: Block, columns: Sequence[str]) -> pa.Table:
+        split, is_restricted = block.split, self._restrictions is not None
+        is_ours = self._table.primary_keys and not split.raw_convertible and not is_restricted
+        with self._explaining(split):
+            lifetime.require_same_sizes(self._table.file_io, split)
+            with self._fetcher.at_hand(block, columns):
+                if is_ours and merging.can_merge(self._table):
+                    rows = merging.merge(self._table, split, columns)
+                else:
+                    rows = library.decode(self._table, split, columns, self._restrictions, block.rows)
+                for name in self.blob_columns.intersection(columns):
+                    references = self._payloads.references(name, rows.column(name))
+                    rows = rows.set_column(rows.schema.get_field_index(name), name, references)
+        return rows
+
+    @contextlib.contextmanager
+    def _explaining(self, split: Any) -> Iterator[None]:
         try:
-            lifetime.require_same_sizes(self._table.file_io, block)
-            lifetime.require_intact_deletions(self._table.file_io, block)
-            if self._restrictions is None:
-                checksums.require_intact_pages(self._table, block, columns)
-            if is_ours and merging.can_merge(self._table):
-                rows = merging.merge(self._table, block, columns)
-            else:
-                rows = library.decode(self._table, block, columns, self._restrictions)
-            for name in self.blob_columns.intersection(columns):
-                references = self._payloads.references(name, rows.column(name))
-                rows = rows.set_column(rows.schema.get_field_index(name), name, references)
+            yield
         except Exception as error:
-            if (cause := lifetime.explained(self._pin, block, error)) is None:
+            if (cause := lifetime.explained(self._pin, split, error)) is None:
                 raise
             raise cause from error
-        return rows
 
     def _read_as_written(self, split: Any, column: str) -> pa.ChunkedArray:
         schema = self._table.schema_manager.get_schema(split.files[0].schema_id)

@@ -19,9 +19,10 @@ class ParquetRows(Rows):
     """The rows of Parquet files, each a dict. Numeric columns are tensors.
 
     Args:
-        paths: A file, a folder, a glob, or a list of them, which is read in its own order.
+        paths: A file, a folder, a glob, or a list of them, which is read in its own order. Local, or s3:// URLs.
         columns: The columns to read; by default all, with those of Hive partitions last.
         where: A filter, as SQL text or a pyarrow expression.
+        filesystem: For s3:// paths, a `pyarrow.fs.S3FileSystem`. By default, the one that the AWS settings describe.
         fill_missing: Whether a column that only some files have is null in the others, and not an error.
         int96_unit: "ns" or "us", for INT96 timestamps. By default "us" in Spark's files, else "ns".
         column_transforms: For some columns, a function of the value that the sample would hold.
@@ -30,7 +31,7 @@ class ParquetRows(Rows):
         cache_dir: A folder for decoded row groups and window indexes, which a machine's processes share.
     """
 
-    files: tuple[Path, ...]
+    files: tuple[Path | str, ...]
 
     def __init__(
         self,
@@ -38,6 +39,7 @@ class ParquetRows(Rows):
         *,
         columns: str | Sequence[str] | None = None,
         where: Any = None,
+        filesystem: Any = None,
         fill_missing: bool = False,
         int96_unit: str | None = None,
         column_transforms: Mapping[str, Transform] | None = None,
@@ -45,7 +47,7 @@ class ParquetRows(Rows):
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        storage = ParquetFiles(paths, fill_missing=fill_missing, int96_unit=int96_unit)
+        storage = ParquetFiles(paths, filesystem, fill_missing=fill_missing, int96_unit=int96_unit)
         self.files = storage.paths
         super().__init__(
             storage,
@@ -65,7 +67,7 @@ class ParquetWindows(Windows):
     lie in several files, in any order. A row's id is its position among all the files' rows, before `where`.
     """
 
-    files: tuple[Path, ...]
+    files: tuple[Path | str, ...]
 
     def __init__(
         self,
@@ -73,6 +75,7 @@ class ParquetWindows(Windows):
         *,
         columns: str | Sequence[str] | None = None,
         where: Any = None,
+        filesystem: Any = None,
         fill_missing: bool = False,
         int96_unit: str | None = None,
         group_key: str = "episode_index",
@@ -93,7 +96,9 @@ class ParquetWindows(Windows):
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        storage = ParquetFiles(paths, fill_missing=fill_missing, int96_unit=int96_unit, sortable=[group_key])
+        storage = ParquetFiles(
+            paths, filesystem, fill_missing=fill_missing, int96_unit=int96_unit, sortable=[group_key]
+        )
         self.files = storage.paths
         settings = window_settings(
             storage.schema,

@@ -2,135 +2,110 @@
 
 import contextlib
 import functools
-import os
+import io
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import attrs
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from planned_fetch.planning.keys import Indices
+from planned_fetch.sources.meter import Meter
 from planned_fetch.sources.parquet import chunks, int96
-from planned_fetch.sources.parquet.footer import Footer, read_footer, with_every_column
 
 _REMEDY = "Restore it, or open the dataset again"
+_NOT_THE_CONTENT = MemoryError, ConnectionError, PermissionError, FileNotFoundError
 
 
-@attrs.frozen(kw_only=True)
-class File:
-    """Holds nothing open, so that it survives a fork and a pickle. Lasting faults are no plain `OSError`."""
+@attrs.frozen(eq=False)
+class Layout:
+    """What is kept of a footer."""
 
-    path: Path
-    size: int
-    modified_ns: int
-    fingerprint: str
-    # Cheaper, for the checks around each read.
-    footer_fingerprint: str
     group_lengths: tuple[int, ...]
     # For each column, its stored size in each row group.
-    column_bytes: Mapping[str, Indices] = attrs.field(eq=False)
+    column_bytes: Mapping[str, Indices]
     int96_columns: frozenset[str]
     int96_unit: str
 
-    @property
-    def version(self) -> str:
-        """Unlike the fingerprint, it also changes with a write that falls between the probes."""
-        is_exhaustive = self.fingerprint == self.footer_fingerprint
-        return self.fingerprint if is_exhaustive else f"{self.fingerprint} {self.modified_ns}"
+    def stored_bytes(self, group: int, columns: Sequence[str]) -> int:
+        return sum(int(self.column_bytes[name][group]) for name in columns if name in self.column_bytes)
 
-    def read(self, group: int, columns: Sequence[str]) -> pa.Table:
+
+@attrs.frozen(kw_only=True)
+class File(ABC):
+    """Holds nothing open, so that it survives a fork and a pickle. Lasting faults are no plain `OSError`."""
+
+    path: Path | str
+    size: int
+    fingerprint: str
+    # Unlike the fingerprint, it is sure to change with any write.
+    version: str
+    layout: Layout
+
+    def read(self, group: int, columns: Sequence[str], meter: Meter) -> pa.Table:
         """Those of `columns` that the file has, for all rows of a row group."""
-        with self._reopened() as source:
-            footer = self._unchanged_footer(source)
-            try:
-                with _blaming(f"Row group {group} of {self.path}"):
-                    rows = _read_group(_reader(source, footer, self.int96_unit), group, columns)
-                    timestamps = sorted(self.int96_columns.intersection(columns))
-                    coarse = _read_group(_reader(source, footer, "ms"), group, timestamps) if timestamps else rows
-            finally:
-                # A writer may have begun meanwhile, which would also be the true cause of any error.
-                self._unchanged_footer(source)
-        if rows.num_columns and len(rows) != self.group_lengths[group]:
+        layout = self.layout
+        timestamps = sorted(layout.int96_columns.intersection(columns))
+        with self._unchanged(group, columns, meter) as (source, footer), _blaming(f"Row group {group} of {self.path}"):
+            rows = _read_group(reader_of(source, footer, layout.int96_unit), group, columns)
+            coarse = _read_group(reader_of(source, footer, "ms"), group, timestamps) if timestamps else rows
+        if rows.num_columns and len(rows) != layout.group_lengths[group]:
             raise ValueError(
                 f"Row group {group} of {self.path} gave {len(rows)} rows, but its footer says "
-                f"{self.group_lengths[group]}. The file is damaged: restore it, or leave it out."
+                f"{layout.group_lengths[group]}. The file is damaged: restore it, or leave it out."
             )
         for name in timestamps:
             self._require_in_range(name, int96.wrapped_year(rows[name], coarse[name]))
         return rows
 
-    def _reopened(self) -> BinaryIO:
-        try:
-            return self.path.open("rb")
-        except FileNotFoundError:
-            raise FileNotFoundError(
-                f"{self.path} was removed or moved after the dataset was opened. {_REMEDY}."
-            ) from None
+    @abstractmethod
+    def _unchanged(
+        self, group: int, columns: Sequence[str], meter: Meter
+    ) -> contextlib.AbstractContextManager[tuple[io.IOBase, bytes]]:
+        """The open file and its footer. It raises, at the latest on leaving, if the file has changed."""
 
-    def _unchanged_footer(self, source: BinaryIO) -> Footer:
-        status = os.fstat(source.fileno())
-        if status.st_size != self.size:
-            what = "truncated or rewritten" if status.st_size < self.size else "rewritten"
-            change = f"{what}: it had {self.size} bytes, and now has {status.st_size}"
-        elif (footer := read_footer(source, self.path)).fingerprint != self.footer_fingerprint:
-            change = "rewritten: it has the same size, but other content"
-        elif status.st_mtime_ns != self.modified_ns and not footer.is_exhaustive:
-            change = f"written to: its modification time was {self.modified_ns} ns, and is now {status.st_mtime_ns}"
-        else:
-            return footer
-        raise ValueError(f"{self.path} has changed since the dataset was opened. It was {change}. {_REMEDY}.")
+    def _gone(self) -> FileNotFoundError:
+        return FileNotFoundError(f"{self.path} was removed or moved after the dataset was opened. {_REMEDY}.")
+
+    def _changed(self, change: str) -> ValueError:
+        return ValueError(f"{self.path} has changed since the dataset was opened. It was {change}. {_REMEDY}.")
 
     def _require_in_range(self, column: str, wrapped_year: int | None) -> None:
         if wrapped_year is not None:
-            remedy = "Pass int96_unit='us'" if self.int96_unit == "ns" else "Leave the column out of columns="
+            remedy = "Pass int96_unit='us'" if self.layout.int96_unit == "ns" else "Leave the column out of columns="
             raise ValueError(
                 f"The column {column!r} of {self.path} has an INT96 timestamp in the year {wrapped_year}, "
-                f"which is out of range for timestamp[{self.int96_unit}]. {remedy}."
+                f"which is out of range for timestamp[{self.layout.int96_unit}]. {remedy}."
             )
 
 
-def open_file(path: Path, int96_unit: str | None) -> tuple[File, pa.Schema]:
+def layout_of(source: io.IOBase, footer: bytes, path: Path | str, int96_unit: str | None) -> tuple[Layout, pa.Schema]:
     """Decodes the footer only."""
-    with path.open("rb") as source:
-        status = os.fstat(source.fileno())
-        footer = read_footer(source, path)
-        with _blaming(f"The footer of {path}"):
-            metadata = _parsed(footer.data)
-            unit = int96_unit or int96.natural_unit(metadata)
-            reader = _reader(source, footer, unit)
-            # Some writers leave the file's own count of rows at 0.
-            lengths = tuple(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
-            schema, int96_columns = reader.schema_arrow, int96.columns_in(reader)
-            column_bytes = chunks.column_bytes(reader)
-            fingerprint = with_every_column(footer, source, metadata)
+    with _blaming(f"The footer of {path}"):
+        metadata = parsed(footer)
+        unit = int96_unit or int96.natural_unit(metadata)
+        reader = reader_of(source, footer, unit)
+        # Some writers leave the file's own count of rows at 0.
+        lengths = tuple(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
+        layout = Layout(lengths, chunks.column_bytes(reader), int96.columns_in(reader), unit)
+        schema = reader.schema_arrow
     if min(lengths, default=0) < 0:
         raise ValueError(f"The footer of {path} gives a row group {min(lengths)} rows. It is damaged: restore it.")
-    file = File(
-        path=path,
-        size=status.st_size,
-        modified_ns=status.st_mtime_ns,
-        fingerprint=fingerprint,
-        footer_fingerprint=footer.fingerprint,
-        group_lengths=lengths,
-        column_bytes=column_bytes,
-        int96_columns=int96_columns,
-        int96_unit=unit,
-    )
-    return file, schema
+    return layout, schema
 
 
 @functools.lru_cache(maxsize=4)
-def _parsed(footer: bytes) -> pq.FileMetaData:
+def parsed(footer: bytes) -> pq.FileMetaData:
     """A file of many row groups has a long footer, which each of them needs."""
     return pq.read_metadata(pa.BufferReader(footer))
 
 
-def _reader(source: BinaryIO, footer: Footer, int96_unit: str) -> pq.ParquetFile:
+def reader_of(source: io.IOBase, footer: bytes, int96_unit: str) -> pq.ParquetFile:
     return pq.ParquetFile(
         source,
-        metadata=_parsed(footer.data),
+        metadata=parsed(footer),
         coerce_int96_timestamp_unit=int96_unit,
         page_checksum_verification=True,
         pre_buffer=False,
@@ -154,7 +129,7 @@ def _blaming(what: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        if isinstance(error, MemoryError) or getattr(error, "errno", None) is not None:
+        if isinstance(error, _NOT_THE_CONTENT) or getattr(error, "errno", None) is not None:
             raise
         raise ValueError(
             f"{what} cannot be read: {str(error).strip():.300} (pyarrow {pa.__version__}). The file is damaged, "

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,16 +26,22 @@ class Footer:
     is_exhaustive: bool
 
 
+def footer_start(read_at: Callable[[int, int], bytes], size: int, path: Path | str) -> int:
+    """`read_at` takes an offset and a length."""
+    trailer = read_at(max(size - _TRAILER_BYTES, 0), min(_TRAILER_BYTES, size))
+    start = size - _TRAILER_BYTES - int.from_bytes(trailer[:4], "little")
+    if trailer[4:] != _MAGIC or start < len(_MAGIC):
+        raise ValueError(f"{path} {_fault(read_at(0, min(32, size)), trailer)}.")
+    return start
+
+
 def read_footer(source: BinaryIO, path: Path) -> Footer:
     def read_at(offset: int, length: int) -> bytes:
         # Past the file object's buffer, which could still hold what a writer has replaced.
         return os.pread(source.fileno(), length, offset)
 
     size = os.fstat(source.fileno()).st_size
-    trailer = read_at(max(size - _TRAILER_BYTES, 0), _TRAILER_BYTES)
-    start = size - _TRAILER_BYTES - int.from_bytes(trailer[:4], "little")
-    if trailer[4:] != _MAGIC or start < len(_MAGIC):
-        raise ValueError(f"{path} {_fault(read_at(0, 32), trailer)}.")
+    start = footer_start(read_at, size, path)
     data = read_at(start, size - start)
     is_exhaustive = start <= _PROBE_COUNT * _PROBE_BYTES
     if is_exhaustive:

@@ -12,11 +12,12 @@ from typing import Any, TypeAlias
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-_SUFFIXES = (".parquet", ".parq", ".pq")
-_WILDCARD = re.compile(r"[*?\[]")
+SUFFIXES = (".parquet", ".parq", ".pq")
+MAGICS = (b"PAR1", b"PARE")
+WILDCARD = re.compile(r"[*?\[]")
 _URL = re.compile(r"([a-z][a-z0-9+.-]*)://", re.IGNORECASE)
 # Their folders keep files of rows that were since deleted or replaced.
-_TABLE_FORMATS = {
+TABLE_FORMATS = {
     "_delta_log": "Delta Lake",
     ".hoodie": "Hudi",
     "metadata/*.metadata.json": "Iceberg",
@@ -24,9 +25,8 @@ _TABLE_FORMATS = {
 }
 
 
-def list_files(paths: Paths) -> tuple[Path, list[Path]]:
+def list_files(entries: list[str]) -> tuple[Path, list[Path]]:
     """The folder below which names may be partitions, and the files that are not empty, in order."""
-    entries = _entries(paths)
     roots, found = zip(*map(_expanded, entries), strict=True)
     files: dict[Path, Path] = {}
     real_folder = functools.cache(Path.resolve)
@@ -42,7 +42,7 @@ def list_files(paths: Paths) -> tuple[Path, list[Path]]:
     return Path(os.path.commonpath(roots)), filled
 
 
-def _entries(paths: Any) -> list[str]:
+def entries_of(paths: Any) -> list[str]:
     if isinstance(paths, str | os.PathLike):
         entries = [paths]
     elif isinstance(paths, set | frozenset | bytes) or not isinstance(paths, Iterable):
@@ -61,14 +61,16 @@ def _entries(paths: Any) -> list[str]:
 def _expanded(entry: str) -> tuple[Path, list[Path]]:
     """The folder that an entry starts from, and its files."""
     if url := _URL.match(entry):
-        raise ValueError(f"paths has a {url[1]}:// URL, but only local files are read. Give a local or mounted path.")
+        raise ValueError(
+            f"paths has a {url[1]}:// URL, but only local files and s3:// URLs are read. Mount or copy it."
+        )
     # Absolute, since a worker or the trainer may change its directory.
     path = Path(entry).expanduser().absolute()
     if path.is_file():
         return path.parent, [path]
     if path.is_dir():
         root, files = path, list(_in_folder(path))
-    elif _WILDCARD.search(entry):
+    elif WILDCARD.search(entry):
         root, files = _matches(Path(entry).expanduser())
     else:
         raise FileNotFoundError(f"There is no file or folder at {path}.")
@@ -77,17 +79,28 @@ def _expanded(entry: str) -> tuple[Path, list[Path]]:
             f"There is no Parquet file in {path}. Names that begin with '.' or '_' are passed over: "
             "give such a file by its own path."
         )
-    # macOS stores an accent apart from its letter, which must not reorder a copy.
-    return root, sorted(files, key=lambda file: (unicodedata.normalize("NFC", str(file)), str(file)))
+    return root, sorted(files, key=place_in_order)
+
+
+def place_in_order(file: Path | str) -> tuple[str, str]:
+    """macOS stores an accent apart from its letter, which must not reorder a copy."""
+    return unicodedata.normalize("NFC", str(file)), str(file)
+
+
+def refusal_of_table(folder: Path | str, table_format: str) -> ValueError:
+    remedy = "Open it with PaimonRows" if table_format == "Paimon" else "Export it, or list its current files"
+    return ValueError(
+        f"{folder} is a table of {table_format}, whose files may hold rows that were deleted or replaced. {remedy}."
+    )
 
 
 def _matches(pattern: Path) -> tuple[Path, list[Path]]:
-    fixed = Path(*itertools.takewhile(lambda part: not _WILDCARD.search(part), pattern.parts))
+    fixed = Path(*itertools.takewhile(lambda part: not WILDCARD.search(part), pattern.parts))
     root = fixed.absolute()
     files: set[Path] = set()
     only_child_of = functools.cache(_only_child_to_read)
     for match in glob.iglob(str(pattern.relative_to(fixed)), root_dir=root, recursive=True):
-        if any(map(_is_hidden, Path(match).parts)):
+        if any(map(is_hidden, Path(match).parts)):
             continue
         above = itertools.pairwise(itertools.accumulate(Path(match).parts, Path.joinpath, initial=root))
         if any(only_child_of(folder) not in (None, child) for folder, child in above):
@@ -104,7 +117,7 @@ def _in_folder(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[P
         raise ValueError(f"The link {folder} leads to a folder that holds it. Remove it, or list the files.")
     only_child = _only_child_to_read(folder)
     for path in [only_child] if only_child else folder.iterdir():
-        if _is_hidden(path.name):
+        if is_hidden(path.name):
             continue
         if path.is_dir():
             yield from _in_folder(path, above | {real})
@@ -114,26 +127,23 @@ def _in_folder(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[P
 
 def _only_child_to_read(folder: Path) -> Path | None:
     """A LeRobot dataset keeps tables of another kind beside data/. The folder of a table format is refused."""
-    for marker, name in _TABLE_FORMATS.items():
+    for marker, name in TABLE_FORMATS.items():
         if any(folder.glob(marker)):
-            remedy = "Open it with PaimonRows" if name == "Paimon" else "Export it, or list its current files"
-            raise ValueError(
-                f"{folder} is a table of {name}, whose files may hold rows that were deleted or replaced. {remedy}."
-            )
+            raise refusal_of_table(folder, name)
     is_lerobot = (folder / "meta" / "info.json").is_file() and (folder / "data").is_dir()
     return folder / "data" if is_lerobot else None
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     """As for Hadoop and Spark, a partition's name may begin with an underscore."""
     return name.startswith(".") or (name.startswith("_") and "=" not in name)
 
 
 def _is_parquet(path: Path) -> bool:
     """By name, so that a damaged file is an error, or else by content, since Hive writes no suffix."""
-    if path.suffix.lower() in _SUFFIXES:
+    if path.suffix.lower() in SUFFIXES:
         return True
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(4) in (b"PAR1", b"PARE")
+        return file.read(4) in MAGICS

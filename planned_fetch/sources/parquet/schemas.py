@@ -28,10 +28,10 @@ class MergedSchema:
     refusals: Mapping[str, str]
 
 
-def merged(schemas: Mapping[Path, pa.Schema], *, fill_missing: bool) -> MergedSchema:
+def merged(schemas: Mapping[Path | str, pa.Schema], *, fill_missing: bool) -> MergedSchema:
     """The columns of all the files, in the order in which they first appear."""
     fields: dict[str, pa.Field] = {}
-    origins: dict[str, Path] = {}
+    origins: dict[str, Path | str] = {}
     refusals: dict[str, str] = {}
     for path, schema in schemas.items():
         for field in schema:

@@ -3,14 +3,16 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
 from planned_fetch.arguments import flag
 from planned_fetch.identity.description import Description, canonical, digest
 from planned_fetch.sources.meter import Meter
-from planned_fetch.sources.parquet.file import File, open_file
-from planned_fetch.sources.parquet.listing import Paths, list_files
+from planned_fetch.sources.parquet import local, s3
+from planned_fetch.sources.parquet.file import File
+from planned_fetch.sources.parquet.listing import Paths, entries_of
 from planned_fetch.sources.parquet.partitions import partition_values
 from planned_fetch.sources.parquet.schemas import merged, without_dictionary
 
@@ -18,26 +20,29 @@ from planned_fetch.sources.parquet.schemas import merged, without_dictionary
 class ParquetFiles:
     """A `Storage`. The files are listed here, once: those added later are not seen."""
 
-    fork_safe = True
-    is_remote = False
     blob_columns: frozenset[str] = frozenset()
 
     def __init__(
-        self, paths: Paths, *, fill_missing: bool, int96_unit: str | None, sortable: Sequence[str] = ()
+        self, paths: Paths, filesystem: Any, *, fill_missing: bool, int96_unit: str | None, sortable: Sequence[str] = ()
     ) -> None:
         """The columns in `sortable` lose their dictionary encoding, which Arrow cannot sort by."""
         if int96_unit not in (None, "ns", "us"):
             raise ValueError(f"int96_unit must be 'ns', 'us' or None, not {int96_unit!r:.40}.")
         self.meter = Meter()
-        root, listed = list_files(paths)
-        opened = [open_file(path, int96_unit) for path in listed]
+        entries = entries_of(paths)
+        self.is_remote = s3.are_urls(entries, filesystem)
+        self.fork_safe = not self.is_remote
+        if self.is_remote:
+            root, opened = s3.open_objects(entries, filesystem, int96_unit, self.meter)
+        else:
+            root, opened = local.open_files(entries, int96_unit)
         # A file without rows often has no true types either, so it has a say only if all are so.
-        opened = [(file, schema) for file, schema in opened if any(file.group_lengths)] or opened[:1]
+        opened = [(file, schema) for file, schema in opened if any(file.layout.group_lengths)] or opened[:1]
         self.files = [file for file, _ in opened]
 
-        self._partitions: dict[Path, dict[str, pa.Scalar]] = {}
+        self._partitions: dict[Path | str, dict[str, pa.Scalar]] = {}
         schemas = {}
-        for (file, schema), values in zip(opened, partition_values(root, self.paths), strict=True):
+        for (file, schema), values in zip(opened, partition_values(root, list(map(Path, self.paths))), strict=True):
             own = self._partitions[file.path] = {name: values[name] for name in values if name not in schema.names}
             schemas[file.path] = pa.schema([*schema, *((name, own[name].type) for name in own)], schema.metadata)
         merger = merged(schemas, fill_missing=flag(fill_missing, "fill_missing"))
@@ -46,12 +51,12 @@ class ParquetFiles:
         self._refusals = merger.refusals
         self._types = hashlib.sha256(self.schema.remove_metadata().serialize()).hexdigest()
 
-        self._blocks = [(file, group) for file in self.files for group in range(len(file.group_lengths))]
-        self.block_lengths: Sequence[int] = [file.group_lengths[group] for file, group in self._blocks]
+        self._blocks = [(file, group) for file in self.files for group in range(len(file.layout.group_lengths))]
+        self.block_lengths: Sequence[int] = [file.layout.group_lengths[group] for file, group in self._blocks]
         self.identity = _describe(self.files, self._partitions).including(int96=int96_unit)
 
     @property
-    def paths(self) -> tuple[Path, ...]:
+    def paths(self) -> tuple[Path | str, ...]:
         return tuple(file.path for file in self.files)
 
     def require_readable(self, columns: Sequence[str]) -> None:
@@ -61,8 +66,7 @@ class ParquetFiles:
 
     def decode(self, block: int, columns: Sequence[str]) -> pa.Table:
         file, group = self._blocks[block]
-        stored = file.read(group, columns)
-        self.meter.add(bytes_read=self.block_bytes(block, columns), requests=1)
+        stored = file.read(group, columns, self.meter)
         schema = pa.schema(map(self.schema.field, columns), self.schema.metadata)
         arrays = [self._column(field, file, stored, self.block_lengths[block]) for field in schema]
         return pa.Table.from_arrays(arrays, schema=schema)
@@ -70,12 +74,12 @@ class ParquetFiles:
     def block_key(self, block: int) -> str:
         file, group = self._blocks[block]
         partition = {name: value.as_py() for name, value in self._partitions[file.path].items()}
-        text = canonical([file.version, group, partition, file.int96_unit, self._types])
+        text = canonical([file.version, group, partition, file.layout.int96_unit, self._types])
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def block_bytes(self, block: int, columns: Sequence[str]) -> int:
         file, group = self._blocks[block]
-        return sum(int(file.column_bytes[name][group]) for name in columns if name in file.column_bytes)
+        return file.layout.stored_bytes(group, columns)
 
     def blob_bytes(self, references: Sequence[bytes]) -> list[int]:
         return list(map(len, self.read_blobs(references)))
@@ -101,7 +105,7 @@ class ParquetFiles:
             ) from error
 
 
-def _describe(files: Sequence[File], partitions: Mapping[Path, Mapping[str, pa.Scalar]]) -> Description:
+def _describe(files: Sequence[File], partitions: Mapping[Path | str, Mapping[str, pa.Scalar]]) -> Description:
     """A stored format. Names count only through the files' order and their partition values."""
     contents = [
         [file.fingerprint, {name: value.as_py() for name, value in partitions[file.path].items()}] for file in files

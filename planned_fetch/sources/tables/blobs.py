@@ -1,19 +1,12 @@
 """Reading byte ranges of files, each in full or not at all."""
 
+import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-
-import attrs
-
-# Enough to cross the framing between neighbouring records, and too little to read another's payload in vain.
-_MAX_GAP_BYTES = 256
-# Beyond this, two requests at once are quicker than one.
-_MAX_REQUEST_BYTES = 8 * 2**20
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 
-@attrs.frozen(order=True)
-class ByteRange:
+class ByteRange(NamedTuple):
     path: str
     offset: int
     length: int
@@ -34,45 +27,36 @@ def read_local(ranges: Sequence[ByteRange], local_path: Callable[[str], str]) ->
         try:
             for slot in slots:
                 wanted = ranges[slot]
-                values[slot] = _complete(os.pread(descriptor, wanted.length, wanted.offset), wanted)
+                values[slot] = complete(os.pread(descriptor, wanted.length, wanted.offset), wanted)
         finally:
             os.close(descriptor)
     return values
 
 
-def read_remote(ranges: Sequence[ByteRange], read: Callable[[str, int, int], bytes], parallelism: int) -> list[bytes]:
-    """Up to `parallelism` calls of `read(path, offset, length)` at once. Neighbours share a call."""
-
-    def fetch(run: list[ByteRange]) -> dict[ByteRange, bytes]:
-        start = run[0].offset
-        span = ByteRange(run[0].path, start, max(wanted.end for wanted in run) - start)
-        data = _complete(read(span.path, span.offset, span.length), span)
-        return {wanted: bytes(data[wanted.offset - start : wanted.end - start]) for wanted in run}
-
-    values = {wanted: b"" for wanted in ranges if not wanted.length}
-    # A pool for each call: one that outlived it would be dead in a forked child.
-    with ThreadPoolExecutor(parallelism) as pool:
-        for fetched in pool.map(fetch, _runs(sorted(set(ranges) - values.keys()))):
-            values |= fetched
-    return [values[wanted] for wanted in ranges]
-
-
-def _runs(ordered: Sequence[ByteRange]) -> Iterator[list[ByteRange]]:
-    run: list[ByteRange] = []
-    for wanted in ordered:
-        if run and (
-            wanted.path != run[0].path
-            or wanted.offset - run[-1].end > _MAX_GAP_BYTES
-            or wanted.end - run[0].offset > _MAX_REQUEST_BYTES
+def spans_of(
+    ranges: Iterable[ByteRange], max_gap_bytes: int, max_span_bytes: float = math.inf
+) -> dict[ByteRange, list[ByteRange]]:
+    """Ranges that cover all of these, each with those that it covers. Only a single range exceeds the limit."""
+    runs: list[list[ByteRange]] = []
+    ends: list[int] = []
+    for wanted in sorted({wanted for wanted in ranges if wanted.length}):
+        if (
+            runs
+            and wanted.path == runs[-1][0].path
+            and wanted.offset - ends[-1] <= max_gap_bytes
+            and (wanted.end <= ends[-1] or wanted.end - runs[-1][0].offset <= max_span_bytes)
         ):
-            yield run
-            run = []
-        run.append(wanted)
-    if run:
-        yield run
+            runs[-1].append(wanted)
+            ends[-1] = max(ends[-1], wanted.end)
+        else:
+            runs.append([wanted])
+            ends.append(wanted.end)
+    return {
+        ByteRange(run[0].path, run[0].offset, end - run[0].offset): run for run, end in zip(runs, ends, strict=True)
+    }
 
 
-def _complete(data: bytes, wanted: ByteRange) -> bytes:
+def complete(data: bytes, wanted: ByteRange) -> bytes:
     if len(data) != wanted.length:
         raise ValueError(
             f"{wanted.path} gave {len(data)} bytes at offset {wanted.offset}, where a read needs "

@@ -1,14 +1,23 @@
-"""Saying how far the opening of a dataset has come, once that has taken long."""
+"""The long parts of opening a dataset: overlapping their waits, and saying how far they have come."""
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _logger = logging.getLogger("planned_fetch")
 _INTERVAL_S = 10.0
+
+
+def mapped(function: Callable[[Item], Result], items: Sequence[Item], what: str, threads: int) -> list[Result]:
+    if threads == 1:
+        return list(with_progress(map(function, items), what, len(items)))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(with_progress(pool.map(function, items), what, len(items)))
 
 
 def with_progress(

@@ -72,10 +72,6 @@ def window_index_of(table: Table, settings: WindowSettings, row_id_column: str |
     return _index_of(runs, len(table), settings, row_ids)
 
 
-def index_windows(keys: pa.Table, settings: WindowSettings, row_ids: Indices | None = None) -> WindowIndex:
-    return _index_of(find_runs([keys], settings.group_key, settings.order_key), len(keys), settings, row_ids)
-
-
 def _index_of(runs: Runs, frame_count: int, settings: WindowSettings, row_ids: Indices | None) -> WindowIndex:
     first_frames = runs.first_frames
     lengths = np.diff(first_frames, append=frame_count)

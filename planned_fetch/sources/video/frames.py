@@ -3,6 +3,7 @@
 import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -22,6 +23,8 @@ ReadRanges: TypeAlias = Callable[[Sequence[ByteRange]], list[bytes]]
 # A decoder holds several pictures, and a timeline 8 bytes a frame.
 _MAX_IDLE_DECODERS = 16
 _MAX_TIMELINES = 4096
+# A decoder waits for each of its requests in turn, so only several of them keep a core busy.
+_REMOTE_THREADS = 8
 
 
 class Frame(NamedTuple):
@@ -40,13 +43,14 @@ def require_pyav() -> None:
 class FrameReader:
     """Safe under threads and forks with no lock: a thread takes a decoder out to use it. A pickled copy is empty."""
 
-    def __init__(self, read_ranges: ReadRanges) -> None:
+    def __init__(self, read_ranges: ReadRanges, is_remote: bool = False) -> None:
         self._read_ranges = read_ranges
+        self._is_remote = is_remote
         self._idle: OrderedDict[ByteRange, Decoder] = OrderedDict()
         self._timelines: OrderedDict[ByteRange, Timeline] = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FrameReader, (self._read_ranges,)
+        return FrameReader, (self._read_ranges, self._is_remote)
 
     def read(self, frames: Sequence[Frame]) -> list[Pixels]:
         wanted: dict[ByteRange, set[int]] = {}
@@ -54,7 +58,10 @@ class FrameReader:
             wanted.setdefault(video, set()).add(number)
         # Open videos first, since opening the others may close them.
         videos = sorted(wanted, key=lambda video: video not in self._idle)
-        pixels = {video: self._read_video(video, sorted(wanted[video])) for video in videos}
+        numbers = [sorted(wanted[video]) for video in videos]
+        with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
+            decoded = (pool.map if self._is_remote else map)(self._read_video, videos, numbers)
+            pixels = dict(zip(videos, decoded, strict=True))
         return [pixels[video][number] for video, number in frames]
 
     def _read_video(self, video: ByteRange, numbers: list[int]) -> dict[int, Pixels]:

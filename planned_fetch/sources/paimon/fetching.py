@@ -1,0 +1,142 @@
+"""Having a block's bytes at hand for pypaimon: fetched together, counted, and checked against their checksums."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from planned_fetch.sources.meter import Meter
+from planned_fetch.sources.paimon import library, lifetime
+from planned_fetch.sources.paimon.blocks import deletion_record, holds, is_payload
+from planned_fetch.sources.paimon.row_groups import Block, group_edges
+from planned_fetch.sources.parquet.chunks import ranges_of
+from planned_fetch.sources.remote.files import RemoteFiles
+from planned_fetch.sources.tables.blobs import ByteRange
+
+# What Arrow reads of a file's end, in the hope that the footer is within it.
+_FOOTER_GUESS_BYTES = 2**16
+# The most that a BLOB file's index takes for a payload below 128 MiB, and what follows the index.
+_INDEX_ENTRY_BYTES, _INDEX_TRAILER_BYTES = 4, 5
+# pypaimon writes through Arrow, which stores no checksums, so its files are spared a second decoding.
+_WRITER_WITHOUT_CHECKSUMS = "parquet-cpp"
+
+
+@attrs.frozen(eq=False)
+class _Selection:
+    """What a block needs of a Parquet file."""
+
+    path: str
+    reader: pq.ParquetFile
+    groups: list[int]
+    names: list[str]
+
+    @property
+    def ranges(self) -> list[ByteRange]:
+        return ranges_of(self.reader, self.path, self.groups, self.names)
+
+    def require_intact_pages(self) -> None:
+        """Flink and Spark write page checksums, and pypaimon does not look at them."""
+        if (self.reader.metadata.created_by or "").startswith(_WRITER_WITHOUT_CHECKSUMS):
+            return
+        try:
+            for _ in self.reader.iter_batches(row_groups=self.groups, columns=self.names, use_threads=False):
+                pass
+        except (OSError, pa.ArrowException) as error:
+            # Any other fault is for pypaimon's reader to meet, which may well get past it.
+            if "checksum" in str(error).lower():
+                raise ValueError(f"a page does not match its checksum ({error})") from error
+
+
+@attrs.frozen(eq=False)
+class Fetcher:
+    table: Any
+    # None for a local table.
+    remote: RemoteFiles | None
+    meter: Meter
+
+    def metadata_of(self, file: Any) -> pq.FileMetaData:
+        with self._reader(file) as reader:
+            return reader.metadata
+
+    @contextlib.contextmanager
+    def at_hand(self, block: Block, columns: Sequence[str]) -> Iterator[None]:
+        """On remote storage, in two round trips: the files' ends, and then the columns."""
+        wanted = self._wanted_fields(block, columns)
+        with contextlib.ExitStack() as stack:
+            if self.remote is not None:
+                stack.enter_context(self.remote.holding(_first_ranges(block, columns, [file for file, _ in wanted])))
+            lifetime.require_intact_deletions(self.table.file_io, block.split)
+            selections = [
+                self._selection(block, file, ids, stack.enter_context(self._reader(file)))
+                for file, ids in wanted
+                if _is_parquet(file)
+            ]
+            ranges = [chunk for selection in selections for chunk in selection.ranges]
+            if self.remote is not None:
+                stack.enter_context(self.remote.holding(ranges))
+            else:
+                # Arrow reads local files itself. ORC and Avro files count in full.
+                others = sum(file.file_size for file, _ in wanted if not _is_parquet(file))
+                self.meter.add(bytes_read=others + sum(chunk.length for chunk in ranges), requests=len(wanted))
+            for selection in selections:
+                selection.require_intact_pages()
+            yield
+
+    def _reader(self, file: Any) -> pq.ParquetFile:
+        path = file.physical_path()
+        source = self.remote.open(path, file.file_size) if self.remote else library.local_path(self.table.file_io, path)
+        return pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
+
+    def _wanted_fields(self, block: Block, columns: Sequence[str]) -> list[tuple[Any, set[int]]]:
+        """Each data file that is read, with the ids of its fields that are. An update hides an older file's column."""
+        names = {*columns, *(() if block.split.raw_convertible else self.table.options.sequence_field())}
+        files = [file for file in block.split.files if not is_payload(file) and block.rows_in(file)]
+        if not self.table.options.data_evolution_enabled():
+            return [(file, {field.id for field in self.table.fields if field.name in names}) for file in files]
+        held = [(file, self._ids_in(file, names)) for file in files]
+        wanted = [
+            (file, ids.difference(*(newer_ids for newer, newer_ids in held if _hides(newer, file))))
+            for file, ids in held
+        ]
+        return [(file, ids) for file, ids in wanted if ids]
+
+    def _ids_in(self, file: Any, names: set[str]) -> set[int]:
+        written = {field.id for field in self.table.schema_manager.get_schema(file.schema_id).fields}
+        present = [field for field in self.table.fields if field.id in written and holds(file, field.name)]
+        return {field.id for field in present if field.name in names}
+
+    def _selection(self, block: Block, file: Any, ids: set[int], reader: pq.ParquetFile) -> _Selection:
+        written = {field.name: field.id for field in self.table.schema_manager.get_schema(file.schema_id).fields}
+        is_merge = self.table.primary_keys and not block.split.raw_convertible
+        # What the schema does not name are the keys and sequence numbers that a merge goes by.
+        names = [name for name in reader.schema_arrow.names if (written[name] in ids if name in written else is_merge)]
+        edges, rows = group_edges(reader.metadata), block.rows_in(file)
+        groups = np.flatnonzero((edges[:-1] < rows.stop) & (edges[1:] > rows.start))
+        return _Selection(file.physical_path(), reader, groups.tolist(), names)
+
+
+def _first_ranges(block: Block, columns: Sequence[str], data_files: Sequence[Any]) -> Iterator[ByteRange]:
+    """What is known to be needed before any footer is read."""
+    yield from map(deletion_record, filter(None, block.split.data_deletion_files or ()))
+    for file in data_files:
+        yield _tail(file, file.file_size if file.file_name.endswith(".avro") else _FOOTER_GUESS_BYTES)
+    for file in block.split.files:
+        if is_payload(file) and block.rows_in(file) and any(holds(file, name) for name in columns):
+            yield _tail(file, _INDEX_ENTRY_BYTES * file.row_count + _INDEX_TRAILER_BYTES)
+
+
+def _tail(file: Any, length: int) -> ByteRange:
+    length = min(length, file.file_size)
+    return ByteRange(file.physical_path(), file.file_size - length, length)
+
+
+def _hides(newer: Any, file: Any) -> bool:
+    return bool(newer.first_row_id == file.first_row_id and newer.max_sequence_number > file.max_sequence_number)
+
+
+def _is_parquet(file: Any) -> bool:
+    return bool(file.file_name.endswith(".parquet"))

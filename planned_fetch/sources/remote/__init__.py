@@ -1,0 +1,1 @@
+"""Files on object storage: bounded, merged and retried requests. Nothing here knows a file format."""

@@ -1,0 +1,184 @@
+"""Parquet files on S3. Needs neither pypaimon nor pandas."""
+
+import itertools
+import os
+import pickle
+import traceback
+
+import numpy as np
+import pyarrow.fs
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from planned_fetch import FetchError, ParquetRows, ParquetWindows, PlannedSampleLoader, Planner
+from planned_fetch.sources.parquet import s3_listing
+from tests.s3.server import ACCESS_KEY, BUCKET, REGION, SECRET_KEY, filesystem
+from tests.sources.parquet_files import plain, rows_in, values_of, write
+
+GROUP_ROWS = 5000
+
+
+def write_wide(path, seed=0):
+    """Four row groups of columns that do not compress."""
+    random, length = np.random.default_rng(seed), 4 * GROUP_ROWS
+    columns = {name: random.random(length) for name in "abcdef"}
+    return write(path, {"id": np.arange(length), **columns}, row_group_size=GROUP_ROWS)
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        [""],
+        ["/"],
+        ["/year=2024"],
+        ["/year=202[35]/*.parquet"],
+        ["/**/b*"],
+        ["/year=2024/**"],
+        ["/year=2025/[x].parquet", "/year=2023"],
+        ["/year=2024/_hidden.parquet"],
+    ],
+)
+def test_urls_mean_what_local_paths_mean(tmp_path, server, upload, entries):
+    names = ["2023/part-10.parquet", "2023/part-9.parquet", "2024/b é+.pq", "2024/deep/bare", "2025/[x].parquet"]
+    for number, name in enumerate([*names, "2024/_hidden.parquet", "2024/.tmp/a.parquet"]):
+        write(tmp_path / f"year={name}", {"id": [2 * number, 2 * number + 1]})
+    (tmp_path / "year=2024/b.txt").write_text("notes")
+    (tmp_path / "year=2023/empty.parquet").touch()
+    url = upload()
+    local = ParquetRows([f"{tmp_path}{entry}" for entry in entries])
+    remote = ParquetRows([url + entry for entry in entries], filesystem=filesystem(server.endpoint))
+    assert remote.files == tuple(f"{url}/{file.relative_to(tmp_path)}" for file in local.files)
+    assert plain(remote[:]) == plain(local[:])
+
+
+def test_windows_of_a_lerobot_dataset_leave_its_other_tables_out(tmp_path, server, upload):
+    write(tmp_path / "data/0.parquet", {"episode_index": [0] * 3, "frame_index": range(3), "x": [5, 6, 7]})
+    write(tmp_path / "meta/tasks.parquet", {"task": ["push"]})
+    (tmp_path / "meta/info.json").write_text("{}")
+    windows = ParquetWindows(upload(), filesystem=filesystem(server.endpoint), window_size=2)
+    assert values_of(windows, "x") == [[5, 6], [6, 7]]
+
+
+def test_urls_that_mean_no_files_or_unclear_ones(tmp_path, server, upload):
+    write(tmp_path / "delta/a.parquet", {"id": [1]})
+    write(tmp_path / "delta/_delta_log/0.parquet", {"id": [1]})
+    (tmp_path / "short.parquet").write_bytes(b"PAR1")
+    url, remote = upload(), filesystem(server.endpoint)
+    for paths, error, message in [
+        (f"{url}/nothing", FileNotFoundError, "no object or folder"),
+        (f"{url}/*.csv", FileNotFoundError, "no Parquet file"),
+        (f"{url}/d*/a.parquet", ValueError, "table of Delta Lake"),
+        (f"{url}/short.parquet", ValueError, "truncated"),
+        ([f"{url}/delta/a.parquet"] * 2, ValueError, "twice"),
+        ([url, tmp_path], ValueError, "both local paths and s3://"),
+        (tmp_path, ValueError, "filesystem= goes with"),
+        ("s3://", ValueError, "not of the form"),
+        ("s3://sam*/a", ValueError, "not of the form"),
+    ]:
+        with pytest.raises(error, match=message):
+            ParquetRows(paths, filesystem=remote)
+    with pytest.raises(TypeError, match="S3FileSystem, not LocalFileSystem"):
+        ParquetRows(url, filesystem=pyarrow.fs.LocalFileSystem())
+
+
+def test_the_environment_can_give_endpoint_and_credentials(tmp_path, proxy, upload, monkeypatch):
+    write(tmp_path / "a.parquet", {"id": [1, 2]})
+    settings = {"ENDPOINT_URL": proxy.endpoint, "REGION": REGION}
+    for name, value in (settings | {"ACCESS_KEY_ID": ACCESS_KEY, "SECRET_ACCESS_KEY": SECRET_KEY}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    assert values_of(ParquetRows(upload())) == [1, 2]
+    assert proxy.requests
+
+
+def test_opening_reads_the_footer_and_a_row_only_its_columns(tmp_path, proxy, upload):
+    metadata = pq.read_metadata(path := write_wide(tmp_path / "a.parquet"))
+    dataset = ParquetRows(upload(), filesystem=filesystem(proxy.endpoint), columns=["a", "b", "e"])
+    assert [request.span for request in proxy.requests if request.span] == [range(path.stat().st_size)[-(2**14) :]]
+
+    dataset[0]
+    proxy.requests.clear()
+    before = dataset._meter.total()
+    assert dataset[GROUP_ROWS]["e"] == pq.read_table(path)["e"][GROUP_ROWS].as_py()
+    stored = sum(metadata.row_group(1).column(number).total_compressed_size for number in (1, 2, 5))
+    assert stored <= proxy.bytes_asked < 1.01 * stored
+    assert [request.method for request in proxy.requests].count("GET") == 2
+    after = dataset._meter.total()
+    assert after.bytes_read - before.bytes_read == proxy.bytes_asked
+    assert after.requests - before.requests == len(proxy.requests)
+
+
+def test_a_replaced_or_removed_object_is_an_error(tmp_path, server, upload):
+    path, remote = write_wide(tmp_path / "a.parquet"), filesystem(server.endpoint)
+    dataset = ParquetRows(url := upload(), filesystem=remote)
+    data = bytearray(path.read_bytes())
+    # A float of the last row group, which leaves the size and the footer as they are.
+    data[pq.read_metadata(path).row_group(3).column(1).dictionary_page_offset + 1000] ^= 1
+    for content in (data, data[: len(data) // 2]):
+        path.write_bytes(content)
+        upload()
+        with pytest.raises(ValueError, match=r"a\.parquet has changed since the dataset was opened"):
+            dataset[-1]
+        if content is data:
+            assert ParquetRows(url, filesystem=remote).identity != dataset.identity
+    remote.delete_file(f"{url}/a.parquet".removeprefix("s3://"))
+    with pytest.raises(FileNotFoundError, match="removed or moved"):
+        dataset[-1]
+
+
+def test_workers_give_the_local_batches(tmp_path, server, upload):
+    write_wide(tmp_path / "a.parquet")
+
+    def batches(dataset, **options):
+        with PlannedSampleLoader(dataset, Planner(dataset, global_batch_size=50), **options) as loader:
+            return rows_in(itertools.islice(loader, 6))
+
+    remote = ParquetRows(upload(), filesystem=filesystem(server.endpoint))
+    assert not remote.fork_safe
+    assert batches(remote, num_workers=1) == batches(ParquetRows(tmp_path))
+
+
+def test_a_forked_worker_has_connections_of_its_own(tmp_path, proxy, upload):
+    write_wide(tmp_path / "a.parquet")
+    dataset = ParquetRows(upload(), filesystem=filesystem(proxy.endpoint), columns="id")
+    parents, users = set(proxy.connections), set()
+    proxy.fault = lambda request: users.add(request.connection)
+    indices = range(0, len(dataset), GROUP_ROWS)
+    loader = torch.utils.data.DataLoader(dataset, sampler=indices, num_workers=2, multiprocessing_context="fork")
+    assert [int(batch["id"]) for batch in loader] == list(indices)
+    assert users
+    assert users.isdisjoint(parents)
+
+
+@pytest.mark.parametrize("wrong", ["access_key", "secret_key"])
+def test_wrong_credentials_are_named_at_once_and_not_shown(tmp_path, proxy, upload, wrong):
+    write(tmp_path / "a.parquet", {"id": [1]})
+    url, remote = upload(), filesystem(proxy.endpoint, **{wrong: os.urandom(8).hex()})
+    with pytest.raises(PermissionError, match=r"refused to read s3://.* credentials") as caught:
+        ParquetRows(url, filesystem=remote)
+    assert len(proxy.requests) == 1
+    shown = "".join(traceback.format_exception(caught.value))
+    assert not any(remote.__reduce__()[1][0][name] in shown for name in ("access_key", "secret_key"))
+
+
+def test_credentials_in_a_url_are_refused_and_not_shown(server):
+    with pytest.raises(ValueError, match="has credentials") as caught:
+        ParquetRows(f"s3://{ACCESS_KEY}:{SECRET_KEY}@{BUCKET}/a", filesystem=filesystem(server.endpoint))
+    assert SECRET_KEY not in str(caught.value)
+
+
+def test_access_that_ends_in_mid_run_is_not_retried(tmp_path, proxy, upload):
+    write(tmp_path / "a.parquet", {"id": [1]})
+    dataset = pickle.loads(pickle.dumps(ParquetRows(upload(), filesystem=filesystem(proxy.endpoint))))
+    proxy.fault = lambda request: 403
+    with PlannedSampleLoader(dataset, Planner(dataset, global_batch_size=1)) as loader:
+        with pytest.raises(FetchError, match="refused to read") as caught:
+            next(iter(loader))
+        assert isinstance(caught.value.__cause__, PermissionError)
+
+
+def test_a_server_that_never_answers_is_named(proxy, monkeypatch):
+    monkeypatch.setattr(s3_listing, "_FIRST_PATIENCE_S", 0)
+    proxy.fault = lambda request: 503
+    with pytest.raises(ConnectionError, match=r"Check the endpoint.* last error was"):
+        ParquetRows(f"s3://{BUCKET}/a", filesystem=filesystem(proxy.endpoint))
