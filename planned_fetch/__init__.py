@@ -3,7 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from planned_fetch.checkpoint import CheckpointMismatch, snapshot_of
+from planned_fetch.checkpoint.state import CheckpointMismatch, snapshot_of
+from planned_fetch.planning.inputs.blocks import BlockShuffle
+from planned_fetch.planning.inputs.mixture import Mixture
+from planned_fetch.planning.inputs.packed import Packed
 from planned_fetch.planning.keys import SampleKey
 from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.planner import Planner
@@ -14,15 +17,20 @@ if TYPE_CHECKING:
     from planned_fetch.integrations.evaluation import gather_results
     from planned_fetch.loader.loader import PlannedSampleLoader
     from planned_fetch.sources.images import decode_image
+    from planned_fetch.sources.packs import PackCollator
     from planned_fetch.sources.paimon import PaimonRows, PaimonWindows
     from planned_fetch.sources.parquet import ParquetRows, ParquetWindows
     from planned_fetch.workers.errors import FetchError
     from planned_fetch.workers.seeding import rng
 
 __all__ = [
+    "BlockShuffle",
     "CheckpointMismatch",
     "DataLoader",
     "FetchError",
+    "Mixture",
+    "PackCollator",
+    "Packed",
     "PaimonRows",
     "PaimonWindows",
     "ParquetRows",
@@ -43,6 +51,7 @@ __all__ = [
 _HEAVY = {
     "DataLoader": "integrations.data_loader",
     "FetchError": "workers.errors",
+    "PackCollator": "sources.packs",
     "PaimonRows": "sources.paimon",
     "PaimonWindows": "sources.paimon",
     "ParquetRows": "sources.parquet",

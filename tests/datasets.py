@@ -34,6 +34,12 @@ class Numbers:
         return index
 
 
+class Stored(Numbers):
+    def __init__(self, block_lengths):
+        super().__init__(sum(block_lengths))
+        self.block_lengths = block_lengths
+
+
 class OwnRandomness(Numbers):
     """Exact under every execution, threads too."""
 

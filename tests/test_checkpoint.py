@@ -76,7 +76,7 @@ def test_loaders_with_and_without_a_planner_refuse_each_other():
         ({"dataset": None}, "damaged: dataset"),
         ({"dataset": "length"}, "damaged: its dataset"),
         ({"dataset": "length=10;length=10"}, "damaged: its dataset"),
-        ({"plan": "x" * 2**21}, "over the limit"),
+        ({"plan": "x" * 2**23}, "over the limit"),
         ({"extra": 1}, "unknown keys.*extra"),
     ],
 )

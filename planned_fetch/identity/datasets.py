@@ -14,7 +14,7 @@ _MAX_NAMED_PARTS = 8
 def length_of(dataset: Any) -> int:
     """The length of a map-style dataset. Any other object, and an empty dataset, is refused."""
     kind = type(dataset)
-    if _is_a(dataset, "torch", "IterableDataset") or (
+    if is_a(dataset, "torch", "IterableDataset") or (
         hasattr(kind, "__iter__") and not (hasattr(kind, "__getitem__") and hasattr(kind, "__len__"))
     ):
         raise TypeError(
@@ -44,10 +44,12 @@ def describe(dataset: Any, identity: Any = None) -> Description:
 
 
 def parts_of(dataset: Any) -> list[Any]:
-    """The datasets directly inside one of torch's wrappers."""
-    if _is_a(dataset, "torch", "Subset"):
+    """The datasets directly inside one of torch's wrappers, or of ours."""
+    if is_a(dataset, "torch", "Subset") or is_a(dataset, "planned_fetch", "Packed"):
         return [dataset.dataset]
-    if _is_a(dataset, "torch", "ConcatDataset") or _is_a(dataset, "torch", "StackDataset"):
+    if is_a(dataset, "planned_fetch", "Mixture"):
+        return list(dataset.datasets.values())
+    if is_a(dataset, "torch", "ConcatDataset") or is_a(dataset, "torch", "StackDataset"):
         return list(dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets)
     return []
 
@@ -67,12 +69,12 @@ def _declared(dataset: Any, identity: Any) -> Description:
 
 
 def _recognise(dataset: Any) -> Description:
-    if _is_a(dataset, "torch", "Subset"):
+    if is_a(dataset, "torch", "Subset"):
         return _describe_subset(dataset)
     if parts := parts_of(dataset):
-        kind = "concat" if _is_a(dataset, "torch", "ConcatDataset") else "stack"
+        kind = "concat" if is_a(dataset, "torch", "ConcatDataset") else "stack"
         return _describe_parts([describe(part) for part in parts]).including(kind=kind)
-    if _is_a(dataset, "pypaimon", "ContiguousWindowDataset"):
+    if is_a(dataset, "pypaimon", "ContiguousWindowDataset"):
         return describe_window_dataset(dataset)
     if isinstance(getattr(dataset, "_fingerprint", None), str):
         return Description.of(kind="huggingface", fingerprint=dataset._fingerprint)
@@ -111,5 +113,5 @@ def _describe_folder(folder: Any) -> Description:
     return Description.of(kind="folder", files=digest(listing))
 
 
-def _is_a(value: Any, package: str, name: str) -> bool:
+def is_a(value: Any, package: str, name: str) -> bool:
     return any(kind.__name__ == name and kind.__module__.partition(".")[0] == package for kind in type(value).__mro__)

@@ -3,11 +3,13 @@
 Everything here is a stored format.
 """
 
+import bisect
 import datetime
 import decimal
 import hashlib
 import json
 import re
+import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,8 +17,13 @@ import attrs
 import numpy as np
 
 # Other values are stored as digests. That bounds the size, needs no escaping, and keeps paths out.
-_READABLE = re.compile(r"[A-Za-z0-9_.,:+*()\[\]<>!=' #-]{0,28}")
-_FIELD = re.compile(rf"([a-z0-9_]+)=({_READABLE.pattern})")
+_CHARACTER = r"[A-Za-z0-9_.,:+*()\[\]<>!=' #-]"
+_READABLE = re.compile(_CHARACTER + "{0,28}")
+# Only a list of excluded samples is ever this long.
+MAX_VALUE_LENGTH = 4096
+_FIELD = re.compile(
+    rf"((?:@[0-9.]+:(?:was:)?)?(?:[A-Za-z0-9_.~%-]+/)?[a-z0-9_]+)=({_CHARACTER}{{0,{MAX_VALUE_LENGTH}}})"
+)
 
 
 def digest(data: str | bytes) -> str:
@@ -61,15 +68,29 @@ def canonical_integers(values: Any) -> str:
     return f"{values[0]}..{values[-1]}" + ("" if values.step == 1 else f"+{values.step}")
 
 
+def field_name(source: str, name: str) -> str:
+    return f"{urllib.parse.quote(source, safe='')}/{name}" if source else name
+
+
+def split_field_name(stored: str) -> tuple[str, str]:
+    source, _, name = stored.rpartition("/")
+    return urllib.parse.unquote(source), name
+
+
 @attrs.frozen(repr=False)
 class Description:
-    """Fields written as `name=value;name=value`, sorted by name."""
+    """Fields written as `name=value;name=value`, sorted by name. Those of a mixture's source are `source/name`."""
 
     fields: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def of(cls, **fields: str | int | None) -> "Description":
         return cls().including(**fields)
+
+    @classmethod
+    def of_sources(cls, sources: Mapping[str, "Description"]) -> "Description":
+        prefixed = [(field_name(source, ""), own) for source, own in sources.items()]
+        return cls(tuple(sorted((prefix + name, value) for prefix, own in prefixed for name, value in own.fields)))
 
     @classmethod
     def parse(cls, text: str) -> "Description":
@@ -86,12 +107,29 @@ class Description:
         short = {name: text if _READABLE.fullmatch(text) else digest(text) for name, text in texts.items()}
         return Description(tuple(sorted((dict(self.fields) | short).items())))
 
+    def patched(self, fields: Mapping[str, str]) -> "Description":
+        """With these fields as they are, and without those that are empty."""
+        kept = [field for field in self.fields if field[0] not in fields]
+        return Description(tuple(sorted(kept + [field for field in fields.items() if field[1]]))) if fields else self
+
+    def without(self, name: str) -> "Description":
+        return self.patched({name: ""})
+
     def get(self, name: str) -> str | None:
-        return dict(self.fields).get(name)
+        place = bisect.bisect_left(self.fields, (name, ""))
+        return self.fields[place][1] if place < len(self.fields) and self.fields[place][0] == name else None
+
+    def sources(self) -> dict[str, "Description"]:
+        found: dict[str, list[tuple[str, str]]] = {}
+        for stored, value in self.fields:
+            source, name = split_field_name(stored)
+            if source:
+                found.setdefault(source, []).append((name, value))
+        return {source: Description(tuple(found[source])) for source in sorted(found)}
 
     def differences(self, other: "Description") -> dict[str, tuple[str | None, str | None]]:
         """For each field that differs, its value here and in `other`."""
-        names = sorted({name for name, _ in set(self.fields) ^ set(other.fields)})
+        names = () if self is other else sorted({name for name, _ in set(self.fields) ^ set(other.fields)})
         return {name: (self.get(name), other.get(name)) for name in names}
 
     def __str__(self) -> str:

@@ -9,6 +9,7 @@ import torch
 from planned_fetch.integrations.data_loader import DataLoader
 from planned_fetch.loader.loader import PlannedSampleLoader
 from planned_fetch.loader.ranks import Ranks
+from planned_fetch.planning.fitting import settings_at
 
 try:
     from accelerate import Accelerator
@@ -144,14 +145,14 @@ def _gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_ob
     run, plan = prepared.loader._run, prepared.last_plan
     share, full_size = run.ranks.resolve(), full_batch_size(prepared.loader)
     # Every process must choose alike, so this cannot depend on its own batch.
-    is_even = full_size * share.world_size * run.micro_batches == plan._step_size
+    is_even = full_size * share.world_size * run.micro_batches == plan._totals.units
     if is_even and share.world_size == accelerator.num_processes:
         return stock(input_data)
 
     def trimmed(tensor: torch.Tensor) -> torch.Tensor:
         # As in `loss.repeat(batch_size)`, which counts on the trimming of a short batch.
         tensor = torch.atleast_1d(tensor).detach()
-        return (tensor[: len(plan.keys)] if len(tensor) == full_size else tensor).to("cpu", copy=True)
+        return (tensor[: len(plan.packs)] if len(tensor) == full_size else tensor).to("cpu", copy=True)
 
     are_objects = use_gather_object or not _has_only_tensors(input_data)
     own = input_data if are_objects else recursively_apply(trimmed, input_data)
@@ -168,7 +169,11 @@ def _gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_ob
 def full_batch_size(loader: PlannedSampleLoader) -> int:
     """The size of the largest batch that any rank gets from a full step."""
     run = loader._run
-    return -(-run.required_planner().global_batch_size // (run.ranks.resolve().world_size * run.micro_batches))
+    step = run.cursor.step if run.last_plan is None else run.last_plan.step
+    return -(
+        -settings_at(run.required_planner(), step).global_batch_size
+        // (run.ranks.resolve().world_size * run.micro_batches)
+    )
 
 
 def _has_only_tensors(value: Any) -> bool:

@@ -6,19 +6,20 @@ from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.context import BaseContext
 from typing import Any, Generic, NoReturn, TypeVar
 
-import attrs
 import torch
 from torch.utils import data
 
-from planned_fetch.arguments import integer_in
-from planned_fetch.checkpoint import Checkpoint
+from planned_fetch.arguments import MAX_INT64, integer_in
+from planned_fetch.checkpoint.state import Checkpoint
 from planned_fetch.identity.datasets import length_of
 from planned_fetch.integrations.distributed import draw_seed
 from planned_fetch.integrations.samplers import AlsoSetsEpoch, Translation, translate
 from planned_fetch.loader.loader import PlannedSampleLoader
 from planned_fetch.loader.meeting import can_meet, hear_leader
 from planned_fetch.loader.ranks import Ranks, whole_job
-from planned_fetch.planning.planner import Planner, replanned
+from planned_fetch.planning.fitting import replanned, settings_at
+from planned_fetch.planning.inputs.blocks import BlockShuffle
+from planned_fetch.planning.planner import Planner
 
 _Sample = TypeVar("_Sample", covariant=True)
 
@@ -39,7 +40,7 @@ class DataLoader(PlannedSampleLoader, Generic[_Sample]):
         self,
         dataset: Any,
         batch_size: int | None = 1,
-        shuffle: bool | None = None,
+        shuffle: bool | BlockShuffle | None = None,
         sampler: Any = None,
         batch_sampler: Any = None,
         num_workers: int = 0,
@@ -71,7 +72,9 @@ class DataLoader(PlannedSampleLoader, Generic[_Sample]):
         if batch_size is None and drop_last:
             raise ValueError("batch_size=None makes no batches, so it excludes drop_last.")
         length = length_of(dataset)
-        order = Translation(bool(shuffle)) if sampler is None else translate(sampler, length, drop_last)
+        order = Translation(shuffle if isinstance(shuffle, BlockShuffle) else bool(shuffle))
+        if sampler is not None:
+            order = translate(sampler, length, drop_last)
         if isinstance(sampler, data.DistributedSampler):
             are_compatible = (rank, world_size) in [(None, None), (sampler.rank, sampler.num_replicas)]
             if process_group is not None or not are_compatible:
@@ -158,18 +161,15 @@ class DataLoader(PlannedSampleLoader, Generic[_Sample]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """As for `PlannedSampleLoader`, but a loader that was given no seed adopts the checkpoint's."""
-        if not self._has_seed:
-            saved, run = Checkpoint.from_state(state), self._run
-            saved.require_same_run(attrs.evolve(run.checkpoint(), seed=saved.seed))
-            run.cursor.require_valid(saved.step, saved.epoch)
-            run.replan(replanned(run.required_planner(), seed=saved.seed))
-            run.seed_is_free = False
-        super().load_state_dict(state)
+        self._run.restore(Checkpoint.from_state(state), takes_seed=not self._has_seed)
+        self._run.seed_is_free = False
 
     def _shard(self, ranks: Ranks) -> None:
         super()._shard(ranks)
         global_batch_size = self._step_size * self._run.ranks.resolve().world_size
-        self._run.replan(replanned(self._run.required_planner(), global_batch_size=global_batch_size))
+        planner = self._run.required_planner()
+        if settings_at(planner, MAX_INT64).global_batch_size != global_batch_size:
+            self._run.replan(replanned(planner, global_batch_size=global_batch_size))
         self._awaits_ranks = False
         self._take_leaders_seed()
 

@@ -10,8 +10,10 @@ import torch.distributed as dist
 
 from planned_fetch.loader.loader import PlannedSampleLoader
 from planned_fetch.loader.ranks import has_process_group
+from planned_fetch.planning.fitting import settings_at, units_per_epoch
 from planned_fetch.planning.keys import Indices
 from planned_fetch.planning.plan import StepPlan
+from planned_fetch.planning.units import Units
 
 
 def gather_results(loader: PlannedSampleLoader, results: Iterable[tuple[StepPlan, Any]]) -> Any:
@@ -20,20 +22,21 @@ def gather_results(loader: PlannedSampleLoader, results: Iterable[tuple[StepPlan
     `results` has a pair for each batch: `loader.last_plan`, and a tensor, array or list with one entry for each
     of its keys, or a dict or tuple of those. Tensors come back on the CPU.
     """
-    own = [
-        (plan.keys.indices(), plan.keys.draws(), _checked(value, plan))
-        for plan, value in results
-        if not any(plan.padding)
-    ]
+    own = [(plan.keys._columns(), _checked(value, plan)) for plan, value in results if not any(plan.padding)]
     batches = [batch for each in _from_all_ranks(loader, own) for batch in each]
     if not batches:
         raise ValueError("No rank has any result to gather.")
-    indices, draws, values = zip(*batches, strict=True)
-    keys = np.stack([np.concatenate(indices), np.concatenate(draws)], axis=1)
-    order = np.unique(keys, axis=0, return_index=True)[1]
-    planner = loader._run.required_planner()
-    if len(order) < (expected := min(planner._epoch_size, planner.steps_per_epoch * planner.global_batch_size)):
-        warnings.warn(f"The results are those of only {len(order)} of an epoch's {expected} samples.", stacklevel=2)
+    columns, values = zip(*batches, strict=True)
+    keys = Units.joined(columns)
+    sources = None if keys.sources is None else np.unique(keys.sources, return_inverse=True)[1]
+    fields = [field for field in (sources, keys.indices, keys.draws, keys.pieces) if field is not None]
+    order = np.unique(np.stack(fields, axis=1), axis=0, return_index=True)[1]
+    planner, step = loader._run.required_planner(), max(loader.step - 1, 0)
+    in_steps = len(planner.steps(planner.plan(step).epoch)) * settings_at(planner, step).global_batch_size
+    found = len(order) if keys.opens is None else np.count_nonzero(keys.opens[order])
+    if found < (expected := min(units_per_epoch(planner, step), in_steps)):
+        units = "samples" if keys.opens is None else "packs"
+        warnings.warn(f"The results are those of only {found} of an epoch's {expected} {units}.", stacklevel=2)
     return _joined(list(values), order)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from planned_fetch.checkpoint import CheckpointMismatch
+from planned_fetch.checkpoint.state import CheckpointMismatch
 from planned_fetch.loader.loader import PlannedSampleLoader
 from planned_fetch.loader.ranks import Ranks
 

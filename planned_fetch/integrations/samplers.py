@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from planned_fetch.planning.sampling import Sampling
+from planned_fetch.planning.inputs.blocks import BlockShuffle
+from planned_fetch.planning.inputs.sampling import Sampling
 
 
 @attrs.frozen
 class Translation:
-    shuffle: bool | Sampling
+    shuffle: bool | BlockShuffle | Sampling
     generator: torch.Generator | None = None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from planned_fetch.checkpoint import CheckpointMismatch
+from planned_fetch.checkpoint.state import CheckpointMismatch
 from planned_fetch.integrations.data_loader import DataLoader
 from planned_fetch.loader.loader import PlannedSampleLoader
 from planned_fetch.planning.plan import StepPlan

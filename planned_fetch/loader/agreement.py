@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from planned_fetch.checkpoint import Checkpoint
+from planned_fetch.checkpoint.state import Checkpoint
 from planned_fetch.loader.meeting import meet
 from planned_fetch.loader.ranks import Share
 

@@ -4,7 +4,6 @@ import logging
 import warnings
 
 from planned_fetch.arguments import integer_in
-from planned_fetch.checkpoint import CheckpointMismatch
 from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.planner import Planner
 
@@ -30,6 +29,8 @@ class Cursor:
         # Restored or sought, and not used yet.
         self._is_placed = False
         self._resumed_epoch: int | None = None
+        self._steps_of: tuple[int | None, range] = None, range(0)
+        self._go_to_start_of(0)
 
     @property
     def epoch(self) -> int:
@@ -41,11 +42,18 @@ class Cursor:
 
     @property
     def is_at_epoch_end(self) -> bool:
-        return self._planner is not None and self.step == (self._epoch + 1) * self._planner.steps_per_epoch
+        return self._planner is not None and self.step == self._steps.stop
 
     @property
     def is_inside_epoch(self) -> bool:
-        return self._planner is not None and bool(self.step % self._planner.steps_per_epoch or self.micro_batches_done)
+        return self._steps.start < self.step < self._steps.stop or self.micro_batches_done > 0
+
+    @property
+    def _steps(self) -> range:
+        """Those of `_epoch`, which is asked for at every batch."""
+        if self._planner is not None and self._steps_of[0] != self._epoch:
+            self._steps_of = self._epoch, self._planner.steps(self._epoch)
+        return self._steps_of[1]
 
     def begin_pass(self) -> int:
         """Returns the pass's number. An earlier pass that is still open ends here."""
@@ -86,17 +94,23 @@ class Cursor:
         """Follow a planner with other steps, which is possible only from the start of an epoch."""
         assert self._planner is not None
         if planner.global_batch_size == self._planner.global_batch_size:
-            self._planner = planner
+            self._follow(planner)
             return
         if self._is_placed and self.step:
             raise RuntimeError("The loader was sharded after its position was restored. Shard it first.")
-        epoch, self._planner = self.epoch, planner
+        epoch = self.epoch
+        self._follow(planner)
         self._go_to_start_of(epoch)
 
+    def _follow(self, planner: Planner | None) -> None:
+        self._planner, self._steps_of = planner, (None, range(0))
+
     def _go_to_start_of(self, epoch: int) -> None:
+        self._epoch, self._resumed_epoch = epoch, None
         if self._planner is not None:
-            self.step, self.micro_batches_done = self._planner.steps(epoch).start, 0
-        self._epoch, self._is_placed, self._resumed_epoch = epoch, False, None
+            self.step, self.micro_batches_done = self._steps.start, 0
+        # An epoch that an amendment skipped gets its own, empty pass, or the user's count of epochs would be off.
+        self._is_placed = self._planner is not None and not self._steps
 
     def set_epoch(self, epoch: int) -> None:
         epoch = integer_in(epoch, "epoch", 0)
@@ -132,16 +146,7 @@ class Cursor:
             self._epoch, self._is_placed = self._planner.plan(step).epoch, True
         self.step, self.micro_batches_done, self.has_moved, self._resumed_epoch = step, 0, True, None
 
-    def require_valid(self, step: int, epoch: int) -> None:
-        if self._planner is not None:
-            steps = self._planner.steps(epoch)
-            if not steps.start <= step <= steps.stop:
-                raise CheckpointMismatch(
-                    f"The checkpoint is damaged: its step {step} is not in its epoch {epoch}, which runs from "
-                    f"step {steps.start} to {steps.stop}. To go to another step, load it unchanged and call seek()."
-                )
-
-    def restore(self, step: int, epoch: int) -> None:
-        self.require_valid(step, epoch)
+    def restore(self, planner: Planner | None, step: int, epoch: int) -> None:
+        self._follow(planner)
         self.step, self.micro_batches_done, self._epoch, self._resumed_epoch = step, 0, epoch, epoch
         self._is_placed, self.has_moved = True, False

@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from planned_fetch.arguments import flag, integer_in, number_in, seed_from
-from planned_fetch.checkpoint import Checkpoint
-from planned_fetch.identity.datasets import describe, length_of
+from planned_fetch.checkpoint.state import Checkpoint
+from planned_fetch.identity.datasets import describe
 from planned_fetch.loader import options
 from planned_fetch.loader.depth import Depth
 from planned_fetch.loader.devices import Placement
@@ -21,9 +21,10 @@ from planned_fetch.loader.run import Run
 from planned_fetch.loader.sampler import BatchSamplerStandIn
 from planned_fetch.loader.stats import Ledger, LoaderStats
 from planned_fetch.loader.window import Window
+from planned_fetch.planning.fitting import require_made_for
 from planned_fetch.planning.keys import SampleKey
 from planned_fetch.planning.plan import StepPlan
-from planned_fetch.planning.planner import Planner, require_made_for
+from planned_fetch.planning.planner import Planner
 from planned_fetch.workers.pool import Pool
 from planned_fetch.workers.processes import choose_context
 from planned_fetch.workers.tasks import Recipe, ResetFn
@@ -57,6 +58,7 @@ class PlannedSampleLoader:
         agreement_timeout: float | None = None,
         seed: int | None = None,
         identity: Any = None,
+        on_mismatch: Literal["raise", "amend"] = "raise",
         prefetch_factor: int | None = None,
         prefetch_bytes: int | None = None,
         persistent_workers: bool = True,
@@ -70,23 +72,23 @@ class PlannedSampleLoader:
         pin_memory: bool = False,
         device: torch.device | str | None = None,
     ) -> None:
-        length = length_of(dataset)
+        length = options.readable_length(dataset, identity)
         described = describe(dataset, identity)
         if planner is not None:
             if not isinstance(planner, Planner):
                 raise TypeError(f"planner must be a Planner or None, not {type(planner).__name__}.")
-            require_made_for(planner, length, lambda: described if identity is None else describe(dataset))
+            require_made_for(planner, dataset, lambda: described if identity is None else describe(dataset))
         recipe = Recipe(
             dataset=dataset,
             length=length,
             seed=_seed_of(planner, seed),
             transform=options.function_or_none(transform, "transform"),
-            collate_fn=options.function_or_none(collate_fn, "collate_fn"),
+            collate_fn=options.function_or_none(collate_fn, "collate_fn") or options.pack_collator(dataset),
             threads=integer_in(threads_per_worker, "threads_per_worker", 1, options.MAX_THREADS),
             init_fn=options.function_or_none(worker_init_fn, "worker_init_fn"),
             reset_fns=options.reset_functions(worker_reset_fn),
             io_retries=integer_in(io_retries, "io_retries", 0, 100),
-            replaces_errors=options.replaces_errors(on_error),
+            replaces_errors=options.is_chosen(on_error, "on_error", "replace"),
         )
         pool = Pool(
             recipe=recipe,
@@ -109,6 +111,7 @@ class PlannedSampleLoader:
             window=window,
             identity=described,
             ranks=self._users_ranks,
+            amends_to_fit=options.is_chosen(on_mismatch, "on_mismatch", "amend"),
             micro_batches=integer_in(micro_batches, "micro_batches", 1),
             agreement_timeout_s=None
             if agreement_timeout is None
@@ -142,7 +145,7 @@ class PlannedSampleLoader:
         return self._run.last_plan
 
     def __len__(self) -> int:
-        """The batches in a whole epoch, wherever the cursor is."""
+        """The batches in the whole of `epoch`, wherever in it the cursor is."""
         return self._run.batches_per_epoch
 
     def __bool__(self) -> bool:
@@ -164,7 +167,7 @@ class PlannedSampleLoader:
         Outside a pass, fetching exactly the cursor's step (whole, or this rank's share) delivers that step,
         unless `advance` is false. Any other keys leave the cursor where it is.
         """
-        wanted = Wanted.checked(keys, self._run.recipe.length)
+        wanted = Wanted.checked(keys, self.dataset)
         return dict(zip(wanted.keys, self._run.fetch(wanted, flag(advance, "advance")), strict=True))
 
     def set_epoch(self, epoch: int) -> None:

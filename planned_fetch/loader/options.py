@@ -5,6 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from planned_fetch.arguments import integer_in
+from planned_fetch.identity.datasets import length_of
+from planned_fetch.planning.inputs.inventory import sources_of, unpacked
+from planned_fetch.planning.inputs.mixture import Mixture
+from planned_fetch.planning.inputs.packed import Packed
+from planned_fetch.planning.inputs.plain import refuse_nesting
+from planned_fetch.sources.packs import PackCollator
 from planned_fetch.sources.routing import members
 from planned_fetch.workers.tasks import Recipe, ResetFn
 
@@ -31,10 +37,28 @@ def reset_functions(value: ResetFn | Sequence[ResetFn] | None) -> tuple[ResetFn,
     return functions
 
 
-def replaces_errors(on_error: str) -> bool:
-    if on_error not in ("raise", "replace"):
-        raise ValueError(f'on_error must be "raise" or "replace", not {on_error!r}.')
-    return on_error == "replace"
+def is_chosen(value: str, name: str, choice: str) -> bool:
+    if value not in ("raise", choice):
+        raise ValueError(f'{name} must be "raise" or "{choice}", not {value!r}.')
+    return value == choice
+
+
+def readable_length(dataset: Any, identity: Any) -> int:
+    """A planner takes bare lengths for a mixture's sources, but there is no reading those."""
+    if isinstance(dataset, Mixture) and identity is not None:
+        raise ValueError("A Mixture is known by its sources. Give each of those an identity attribute instead.")
+    for source in sources_of(dataset).values():
+        length_of(unpacked(source))
+        refuse_nesting(unpacked(source))
+    return length_of(dataset)
+
+
+def pack_collator(dataset: Any) -> PackCollator | None:
+    if not (packed := [source for source in sources_of(dataset).values() if isinstance(source, Packed)]):
+        return None
+    if len(columns := sorted({source.column for source in packed})) > 1:
+        raise ValueError(f"The sources keep their tokens in different columns, {columns}, so they need a collate_fn.")
+    return PackCollator(column=columns[0], width=max(source.capacity for source in packed))
 
 
 def is_fork_safe(dataset: Any) -> bool:

@@ -1,15 +1,19 @@
 """The keys given to `fetch_samples`: checked, recognised as a step, or divided among workers."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
 import numpy as np
 
 from planned_fetch.arguments import MAX_INT64
+from planned_fetch.planning.inputs.inventory import sources_of
+from planned_fetch.planning.inputs.mixture import Mixture
+from planned_fetch.planning.inputs.packed import Packed
 from planned_fetch.planning.keys import Indices, SampleKey
 from planned_fetch.planning.plan import PlannedKeys, StepPlan
+from planned_fetch.planning.units import Units
 from planned_fetch.workers.tasks import Task
 
 
@@ -21,11 +25,10 @@ class Request:
     step: int | None
     epoch: int
     salt: int
-    indices: Indices
-    draws: Indices
+    keys: Units
 
     def as_task(self, task_id: int) -> Task:
-        return Task(task_id, self.step, self.epoch, self.salt, False, self.indices, self.draws)
+        return Task(task_id, self.step, self.epoch, self.salt, False, self.keys)
 
 
 @attrs.frozen(eq=False)
@@ -33,49 +36,60 @@ class Wanted:
     """Valid, distinct keys. `step` is the step that they were planned for, if they say so themselves."""
 
     keys: list[SampleKey]
-    indices: Indices
-    draws: Indices
+    columns: Units
     step: int | None
 
     @classmethod
-    def checked(cls, keys: Iterable[SampleKey], length: int) -> "Wanted":
-        if isinstance(keys, PlannedKeys) and (indices := keys.indices()).max(initial=0) < length:
-            return cls(list(keys), indices, keys.draws(), keys.step)
+    def checked(cls, keys: Iterable[SampleKey], dataset: Any) -> "Wanted":
+        step = keys.step if isinstance(keys, PlannedKeys) else None
+        if isinstance(keys, PlannedKeys) and not isinstance(dataset, Mixture):
+            columns = keys._columns()
+            if columns.sources is None and columns.pieces is None and columns.indices.max(initial=0) < len(dataset):
+                return cls(list(columns.sample_keys()), columns, step)
         if not isinstance(keys, Iterable):
             hint = " Pass plan.keys." if isinstance(keys, StepPlan) else ""
             raise ValueError(f"fetch_samples takes a sequence of SampleKey, not a {type(keys).__name__}.{hint}")
         listed = list(keys)
+        sources = sources_of(dataset)
         for key in listed:
-            _check(key, length)
+            _check(key, sources)
         if len(set(listed)) < len(listed):
             repeated = next(key for key, count in Counter(listed).items() if count > 1)
             raise ValueError(f"{repeated} is a duplicate. To fetch a sample twice, give each key its own draw.")
-        indices = np.array([key.dataset_index for key in listed], np.int64)
-        return cls(listed, indices, np.array([key.draw for key in listed], np.int64), None)
+        indices, draws, pieces = (
+            np.array([(key.dataset_index, key.draw, key.piece) for key in listed], np.int64).reshape(-1, 3).T.copy()
+        )
+        names = None if "" in sources else np.array([key.source for key in listed], object)
+        return cls(listed, Units(indices, draws, names, pieces if pieces.any() else None), step)
 
     def are_exactly(self, plan: StepPlan) -> bool:
-        return (
-            len(self.keys) == len(plan.keys)
-            and self.indices.tobytes() == plan.keys.indices().tobytes()
-            and self.draws.tobytes() == plan.keys.draws().tobytes()
-        )
+        return len(self.keys) == len(plan.keys) and self.columns.has_same_keys(plan.keys._columns())
 
     def divided(self, part_count: int, step: int | None, epochs: Indices, salt: int) -> list[Request]:
         """Up to `part_count` requests for the keys of each epoch."""
         return [
-            Request(part, step, epoch, salt, self.indices[part], self.draws[part])
+            Request(part, step, epoch, salt, self.columns.take_keys(part))
             for epoch in np.unique(epochs).tolist()
             for part in np.array_split(np.flatnonzero(epochs == epoch), part_count)
             if len(part)
         ]
 
 
-def _check(key: Any, length: int) -> None:
+def _check(key: Any, sources: Mapping[str, Any]) -> None:
     if not isinstance(key, SampleKey):
         raise ValueError(f"fetch_samples takes SampleKey objects, not {type(key).__name__} {key!r:.40}.")
-    if not 0 <= key.dataset_index < length:
-        raise ValueError(f"{key} is out of range for a dataset of {length} samples.")
+    if key.source not in sources:
+        if "" in sources:
+            raise ValueError(f"{key} names a source, but this loader's dataset has no named sources.")
+        raise ValueError(f"{key} names none of this loader's sources, which are {list(sources)!r:.200}.")
+    source = sources[key.source]
+    if not 0 <= key.dataset_index < len(source):
+        raise ValueError(f"{key} is out of range for a dataset of {len(source)} samples.")
     if not 0 <= key.draw <= MAX_INT64:
         raise ValueError(f"{key} has a draw that is out of range: it must be from 0 to 2**63 - 1.")
-    if key.source:
-        raise ValueError(f"{key} names a source, but this loader's dataset has no named sources.")
+    if key.piece:
+        count = (
+            source._rule.piece_counts(source._lengths.values[key.dataset_index]) if isinstance(source, Packed) else 1
+        )
+        if not 0 <= key.piece < count:
+            raise ValueError(f"{key} is out of range for a sample of {count} piece{'s' * int(count > 1)}.")

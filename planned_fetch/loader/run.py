@@ -7,18 +7,21 @@ import attrs
 import numpy as np
 
 from planned_fetch.arguments import MAX_INT64
-from planned_fetch.checkpoint import Checkpoint
+from planned_fetch.checkpoint.state import Checkpoint
 from planned_fetch.identity.description import Description
 from planned_fetch.loader.agreement import agree
 from planned_fetch.loader.cursor import Cursor
 from planned_fetch.loader.meeting import can_meet
 from planned_fetch.loader.ranks import Ranks, Share
 from planned_fetch.loader.requests import Wanted
+from planned_fetch.loader.resuming import epoch_for, planner_for
 from planned_fetch.loader.window import Feed, Window
+from planned_fetch.planning.fitting import describe_settings, epochs_of, replanned
 from planned_fetch.planning.plan import StepPlan
-from planned_fetch.planning.planner import Planner, describe_settings, epochs_of, replanned
+from planned_fetch.planning.planner import Planner
 from planned_fetch.sources.forecast import Forecast, sources_in
 from planned_fetch.sources.routing import Style, leaves, style_of
+from planned_fetch.workers.reader import has_epoch_hooks
 from planned_fetch.workers.tasks import Recipe
 
 
@@ -32,6 +35,7 @@ class Run:
     ranks: Ranks
     micro_batches: int
     agreement_timeout_s: float | None
+    amends_to_fit: bool
     cursor: Cursor = attrs.Factory(lambda self: Cursor(self.planner), takes_self=True)
     last_plan: StepPlan | None = None
     # Drawn by this process, and so to be replaced by the first rank's.
@@ -61,11 +65,14 @@ class Run:
 
     @property
     def batches_per_epoch(self) -> int:
-        return self.required_planner().steps_per_epoch * self.micro_batches
+        return len(self.required_planner().steps(self.cursor.epoch)) * self.micro_batches
 
-    def restore(self, saved: Checkpoint) -> None:
-        saved.require_same_run(self.checkpoint())
-        self.cursor.restore(saved.step, saved.epoch)
+    def restore(self, saved: Checkpoint, *, takes_seed: bool = False) -> None:
+        choices = {"takes_seed": takes_seed, "amends": self.amends_to_fit}
+        planner = planner_for(saved, self.checkpoint(), self.planner, self.recipe.dataset, **choices)
+        self.cursor.restore(planner, saved.step, epoch_for(saved, planner))
+        if planner is not None and planner != self.planner:
+            self._switch_to(planner)
         self.last_plan, self._has_fetched, self._has_agreed = None, False, False
         self.follow_cursor()
 
@@ -82,6 +89,9 @@ class Run:
         if planner == self.planner:
             return
         self.cursor.replan(planner)
+        self._switch_to(planner)
+
+    def _switch_to(self, planner: Planner) -> None:
         self.window.close()
         self.planner = planner
         self._tell_workers_of(planner)
@@ -201,10 +211,13 @@ class Run:
         # A call to __getitems__ is seeded from all its keys, so dividing it would tie it to the worker count.
         is_divisible = all(style_of(leaf) is not Style.GETITEMS for leaf in leaves(pool.recipe.dataset))
         if self.planner is None:
-            epochs, salt = np.full_like(wanted.draws, self.cursor.epoch), self.cursor.epoch
+            epochs, salt = np.full_like(wanted.columns.draws, self.cursor.epoch), self.cursor.epoch
+        elif wanted.columns.sources is not None and not has_epoch_hooks(pool.recipe):
+            # Finding the epochs of a mixture's keys takes time, and nothing would hear of them.
+            epochs, salt = np.zeros_like(wanted.columns.draws), 0
         else:
             # Each key's own epoch, so that it means the same sample whenever it is fetched.
-            epochs, salt = epochs_of(self.planner, wanted.draws), 0
+            epochs, salt = epochs_of(self.planner, wanted.columns), 0
         requests = wanted.divided(pool.worker_count if is_divisible else 1, step, epochs, salt)
         samples: list[Any] = [None] * len(wanted.keys)
         for request, values in zip(requests, self.window.fetch(share.rank, requests), strict=True):

@@ -5,6 +5,7 @@ from typing import NoReturn
 import attrs
 
 from planned_fetch.loader.run import Run
+from planned_fetch.planning.fitting import units_per_epoch
 
 
 @attrs.frozen(eq=False)
@@ -18,7 +19,8 @@ class SamplerStandIn:
 
     def __len__(self) -> int:
         """A rank's samples in an epoch, rounded up."""
-        return -(-self._run.required_planner()._epoch_size // self._run.ranks.resolve().world_size)
+        run = self._run
+        return -(-units_per_epoch(run.required_planner(), run.cursor.step) // run.ranks.resolve().world_size)
 
     def __iter__(self) -> NoReturn:
         raise TypeError(

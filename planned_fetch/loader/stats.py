@@ -48,7 +48,7 @@ class Ledger:
 
     def note_delivery(self, task: Task, done: Done) -> None:
         """Raises `FetchError`, and counts nothing, if this batch would pass the limit on replacements."""
-        samples, replacements = self._samples + len(task.indices), self._replacements + len(done.replacements)
+        samples, replacements = self._samples + task.key_count, self._replacements + len(done.replacements)
         if done.replacements and replacements > self.max_replaced_rate * max(samples, _MIN_SAMPLES_FOR_RATE):
             last = done.replacements[-1]
             raise FetchError(

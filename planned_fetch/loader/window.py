@@ -13,6 +13,7 @@ from planned_fetch.loader.depth import Depth
 from planned_fetch.loader.devices import Placement, Stager
 from planned_fetch.loader.requests import Request
 from planned_fetch.loader.stats import Ledger, LoaderStats
+from planned_fetch.planning.fitting import settings_at
 from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.planner import Planner
 from planned_fetch.workers.errors import FetchError
@@ -38,9 +39,11 @@ class Feed:
     micro_batches: int
     collate: bool
 
-    @property
-    def batch_size(self) -> int:
-        return -(-self.planner.global_batch_size // (self.world_size * self.micro_batches))
+    def batch_size(self, number: int) -> int:
+        """About how many samples that batch has."""
+        settings = settings_at(self.planner, number // self.micro_batches)
+        units = -(-settings.global_batch_size // (self.world_size * self.micro_batches))
+        return units * settings.inventory.any_part.keys_per_unit
 
     def plan(self, number: int) -> StepPlan:
         step, micro_batch = divmod(number, self.micro_batches)
@@ -148,7 +151,7 @@ class Window:
             self._drop()
             self._feed, self._next_number = feed, number
         scheduler.collect()
-        batch_size = feed.batch_size
+        batch_size = feed.batch_size(number)
         if not self._entries:
             self._fill(scheduler, feed, stop, batch_size)
         head = self._entries[0]
@@ -169,9 +172,8 @@ class Window:
         room = self._depth.allowed(batch_size, scheduler.recent_peak_bytes) - len(self._entries)
         for number in range(self._next_number, min(stop, self._next_number + room)):
             plan = feed.plan(number)
-            indices, draws = plan.keys.indices(), plan.keys.draws()
             share = feed.rank, feed.world_size
-            task = Task(scheduler.next_task_id, plan.step, plan.epoch, 0, feed.collate, indices, draws, share)
+            task = Task(scheduler.next_task_id, plan.step, plan.epoch, 0, feed.collate, plan.keys._columns(), share)
             self._entries.append(_Entry(scheduler.submit(task), plan))
             self._next_number = number + 1
 

@@ -1,7 +1,12 @@
 """The 64-bit hash under every order and every seed. A stored format: no constant here may change."""
 
+import enum
+import functools
+
 import numpy as np
 import numpy.typing as npt
+
+from planned_fetch.identity.description import digest
 
 Words = npt.NDArray[np.uint64]
 
@@ -13,6 +18,21 @@ _MASK = 2**64 - 1
 
 # NumPy converts a Python int, or even one of its own scalars, again in every operation.
 _CONSTANTS = tuple(np.array(value, np.uint64) for value in (_GOLDEN, _FIRST, _SECOND, 30, 27, 31))
+
+
+class Domain(enum.IntEnum):
+    """The first value of a hash says what it is for, so that no two uses are related."""
+
+    ORDER = 1
+    KEY = 2
+    EPOCH = 3
+    WORKER = 4
+    ROUND = 5
+    REPLACEMENT = 6
+    BLOCK = 7
+    STOP = 8
+    CLASS = 9
+    GROUP = 10
 
 
 def hash_of(*values: int) -> int:
@@ -40,3 +60,9 @@ def extend(states: Words | int, values: Words) -> Words:
     mixed *= second
     mixed ^= mixed >> by31
     return mixed
+
+
+@functools.lru_cache(maxsize=2**16)
+def hash_name(name: str) -> int:
+    """A source's name as a value to hash."""
+    return int(digest(name)[1:], 16)

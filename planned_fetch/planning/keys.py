@@ -19,16 +19,28 @@ def _draw(value: Any) -> int:
     return value if type(value) is int else integer(value, "draw")
 
 
+def _piece(value: Any) -> int:
+    return value if type(value) is int else integer(value, "piece")
+
+
 def _source(value: Any) -> str:
     if not isinstance(value, str):
         raise TypeError(f"source must be a string, not {type(value).__name__}.")
     return value
 
 
-@attrs.frozen(order=True)
+@attrs.frozen(order=True, repr=False)
 class SampleKey:
-    """One occurrence of a sample. `draw` tells repeats apart: a planner sets it to the epoch."""
+    """One occurrence of a sample. `draw` tells repeats apart: a planner sets it to the source's epoch.
+
+    `piece` numbers the parts of a sample that `Packed` has split.
+    """
 
     dataset_index: int = attrs.field(converter=_dataset_index)
     draw: int = attrs.field(default=0, converter=_draw)
     source: str = attrs.field(default="", converter=_source)
+    piece: int = attrs.field(default=0, converter=_piece)
+
+    def __repr__(self) -> str:
+        piece = f", piece={self.piece}" if self.piece else ""
+        return f"SampleKey(dataset_index={self.dataset_index}, draw={self.draw}, source={self.source!r}{piece})"

@@ -1,6 +1,8 @@
-"""A keyed permutation that is computed per position. A stored format."""
+"""Keyed permutations that are computed per position, in either direction. A stored format."""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -12,6 +14,9 @@ from planned_fetch.planning.keys import Indices
 _MAX_SORTED_SIZE = 1024
 _ROUNDS = 8
 
+# Values, the grid's height and width, and a key for each round. The last three are scalars, or one for each value.
+_Network = Callable[[Words, Any, Any, Sequence[Any]], Words]
+
 
 @attrs.frozen
 class Permutation:
@@ -21,29 +26,73 @@ class Permutation:
     key: int
 
     def at(self, positions: Indices) -> Indices:
-        if self.size <= _MAX_SORTED_SIZE:
-            hashes = extend(self.key, np.arange(self.size, dtype=np.uint64))
-            return np.argsort(hashes, kind="stable").astype(np.int64)[positions]
-        values = self._scramble(positions.astype(np.uint64))
-        # Cycle-walking: a value past the end is scrambled again until it lands inside.
+        return self._sorted()[positions] if self.size <= _MAX_SORTED_SIZE else self._walk(_forwards, positions)
+
+    def positions_of(self, values: Indices) -> Indices:
+        return self._sorted().argsort()[values] if self.size <= _MAX_SORTED_SIZE else self._walk(_backwards, values)
+
+    def _sorted(self) -> Indices:
+        return np.argsort(extend(self.key, np.arange(self.size, dtype=np.uint64)), kind="stable").astype(np.int64)
+
+    def _walk(self, network: _Network, start: Indices) -> Indices:
+        side = _even_above(math.isqrt(self.size - 1))
+        grid = np.uint64(side), np.uint64(-(-self.size // side)), [hash_of(self.key, n) for n in range(_ROUNDS)]
+        values = network(start.astype(np.uint64), *grid)
+        # Cycle-walking: a value past the end goes through the network again until it lands inside.
         while len(outside := np.flatnonzero(values >= np.uint64(self.size))):
-            values[outside] = self._scramble(values[outside])
+            values[outside] = network(values[outside], *grid)
         return values.astype(np.int64)
 
-    def _scramble(self, values: Words) -> Words:
-        """A Feistel network over a near-square grid that just holds `size`.
 
-        Unlike a power of two, such a grid has at most about sqrt(size) spare cells, so walks are rare at any size.
-        """
-        # An even side, since a grid of odd sides gives only even permutations.
-        side = (math.isqrt(self.size - 1) + 2) // 2 * 2
-        height, width = np.uint64(side), np.uint64(-(-self.size // side))
-        row, column = np.divmod(values, width)
-        for number in range(_ROUNDS):
-            shifted = extend(hash_of(self.key, number), column) >> np.uint64(1)
-            shifted += row
-            # NumPy vectorises division by a scalar, and not the remainder.
-            shifted -= shifted // height * height
-            row, column, height, width = column, shifted, width, height
-        scrambled: Words = row * width + column
-        return scrambled
+@attrs.frozen(eq=False)
+class Permutations:
+    """Many at once: each value has its own size, below 2**52, and its own key. Small ones use the network too."""
+
+    sizes: Indices
+    keys: Words
+
+    def at(self, positions: Indices) -> Indices:
+        return self._walk(_forwards, positions)
+
+    def positions_of(self, values: Indices) -> Indices:
+        return self._walk(_backwards, values)
+
+    def _walk(self, network: _Network, start: Indices) -> Indices:
+        sides = _even_above(np.sqrt(self.sizes - 1).astype(np.int64))
+        sizes, heights, widths = np.array([self.sizes, sides, -(-self.sizes // sides)], np.uint64)
+        keys = extend(extend(0, self.keys), np.arange(_ROUNDS, dtype=np.uint64)[:, None])
+        values = network(start.astype(np.uint64), heights, widths, list(keys))
+        while len(outside := np.flatnonzero(values >= sizes)):
+            values[outside] = network(values[outside], heights[outside], widths[outside], list(keys[:, outside]))
+        return values.astype(np.int64)
+
+
+def _even_above(root: Any) -> Any:
+    """The height of a near-square grid. Even, since a grid of odd sides gives only even permutations.
+
+    Unlike a power of two, such a grid has at most about sqrt(size) spare cells, so walks are rare at any size.
+    """
+    return (root + 2) // 2 * 2
+
+
+def _forwards(values: Words, height: Any, width: Any, keys: Sequence[Any]) -> Words:
+    """A Feistel network over the cells of a grid."""
+    row, column = np.divmod(values, width)
+    for key in keys:
+        shifted = extend(key, column) >> np.uint64(1)
+        shifted += row
+        # NumPy vectorises division by a scalar, and not the remainder.
+        shifted -= shifted // height * height
+        row, column, height, width = column, shifted, width, height
+    scrambled: Words = row * width + column
+    return scrambled
+
+
+def _backwards(values: Words, height: Any, width: Any, keys: Sequence[Any]) -> Words:
+    row, column = np.divmod(values, width)
+    for key in reversed(keys):
+        height, width = width, height
+        shift = (extend(key, row) >> np.uint64(1)) % height
+        row, column = (column + height - shift) % height, row
+    restored: Words = row * width + column
+    return restored

@@ -1,34 +1,43 @@
 """Seed and settings in, any step's plan out."""
 
-import numbers
-from collections.abc import Callable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
 
-from planned_fetch.arguments import flag, integer, integer_in, seed_from
-from planned_fetch.identity.datasets import checked_length, describe, length_of
+from planned_fetch.arguments import flag, integer_in, seed_from
+from planned_fetch.checkpoint.state import Checkpoint
 from planned_fetch.identity.description import Description
-from planned_fetch.planning.keys import Indices
-from planned_fetch.planning.order import EpochOrder
-from planned_fetch.planning.plan import PlannedKeys, StepPlan
-from planned_fetch.planning.sampling import Sampling
+from planned_fetch.planning.amendments import Amendment, checked_exclusions, part_named, require_growth
+from planned_fetch.planning.inputs.blocks import BlockShuffle
+from planned_fetch.planning.inputs.inventory import Inventory
+from planned_fetch.planning.inputs.sampling import Sampling
+from planned_fetch.planning.inputs.settings import Settings
+from planned_fetch.planning.keys import SampleKey
+from planned_fetch.planning.plan import StepPlan
+from planned_fetch.planning.restoring import Stock
+from planned_fetch.planning.timeline import Timeline
+
+_DEFAULT_GROUP_STEPS = 50
 
 
 @attrs.frozen(init=False)
 class Planner:
     """Plans every step of a run without reading a sample or remembering an earlier step.
 
-    `dataset` is a map-style dataset, or just its length. Only its length and identity are kept.
+    `dataset` is a map-style dataset, a `Mixture`, a `Packed` dataset, or just a length. No sample is kept. The
+    attributes are the settings before any amendment.
     """
 
     length: int
     global_batch_size: int
     seed: int
-    shuffle: bool
+    shuffle: bool | BlockShuffle
     drop_last: bool
+    # A checkpoint's `plan`, and the latest dataset's identity. With the seed they say all that is planned.
+    _description: Description = attrs.field(repr=False)
     _identity: Description = attrs.field(repr=False)
-    _sampling: Sampling | None = attrs.field(repr=False)
+    _timeline: Timeline = attrs.field(repr=False, eq=False)
 
     def __init__(
         self,
@@ -36,89 +45,126 @@ class Planner:
         *,
         global_batch_size: int,
         seed: int = 0,
-        shuffle: bool = True,
+        shuffle: bool | BlockShuffle = True,
         drop_last: bool = False,
+        costs: Any = None,
+        lengths: Any = None,
+        group_by_length: int | bool = False,
     ) -> None:
-        if isinstance(dataset, numbers.Number):
-            length = checked_length(integer(dataset, "The dataset's length"))
-            identity = Description.of(length=length)
+        order: Any = shuffle
+        sampling = order if isinstance(order, Sampling) else None
+        if not isinstance(shuffle, BlockShuffle):
+            shuffle = sampling.shuffle if sampling else flag(shuffle, "shuffle")
+        if isinstance(group_by_length, bool):
+            group_steps = _DEFAULT_GROUP_STEPS if group_by_length else None
         else:
-            length, identity = length_of(dataset), describe(dataset)
-        sampling = shuffle if isinstance(shuffle, Sampling) else None
-        self.__attrs_init__(
-            length,
-            integer_in(global_batch_size, "global_batch_size", 1),
-            seed_from(seed),
-            sampling.shuffle if sampling else flag(shuffle, "shuffle"),
-            flag(drop_last, "drop_last"),
-            identity,
-            sampling,
+            group_steps = integer_in(group_by_length, "group_by_length", 2)
+        settings = Settings(
+            inventory=Inventory.of(
+                dataset, with_blocks=isinstance(shuffle, BlockShuffle), lengths=lengths, costs=costs
+            ),
+            global_batch_size=integer_in(global_batch_size, "global_batch_size", 1),
+            seed=seed_from(seed),
+            shuffle=shuffle,
+            drop_last=flag(drop_last, "drop_last"),
+            group_by_length=group_steps,
+            sampling=sampling,
         )
+        self._adopt(Timeline.of(settings))
 
-    def __attrs_post_init__(self) -> None:
-        if self.steps_per_epoch == 0:
-            raise ValueError(
-                f"With drop_last=True, {self._epoch_size} samples make no step of {self.global_batch_size}. "
-                "Lower global_batch_size, or keep the short step."
-            )
+    @classmethod
+    def from_state(
+        cls,
+        state: Mapping[str, Any],
+        *,
+        dataset: Any = None,
+        lengths: Any = None,
+        costs: Any = None,
+        exclude: Any = None,
+    ) -> "Planner":
+        """The planner that a checkpoint was made with, amendments included.
 
-    @property
-    def _epoch_size(self) -> int:
-        return self._sampling.count if self._sampling else self.length
+        What the checkpoint has only a digest of is passed in, and checked: `lengths`; a `dataset`, for its blocks or
+        its packed lengths; and `exclude`, a list of those amendments' `exclude=` that were too long to store.
+        """
+        saved = Checkpoint.from_state(state)
+        stock = Stock.of_arguments(saved.history, dataset=dataset, lengths=lengths, costs=costs, exclude=exclude)
+        return planner_of(stock.timeline(saved.history, saved.seed))
 
     @property
     def steps_per_epoch(self) -> int:
-        full, rest = divmod(self._epoch_size, self.global_batch_size)
-        return full + (rest > 0 and not self.drop_last)
+        return self._timeline.segments[0].steps_per_epoch
 
     def steps(self, epoch: int) -> range:
         """The steps that make up an epoch."""
-        first = integer_in(epoch, "epoch", 0) * self.steps_per_epoch
-        return range(first, first + self.steps_per_epoch)
+        epoch = integer_in(epoch, "epoch", 0)
+        return range(self._timeline.first_step_of(epoch), self._timeline.first_step_of(epoch + 1))
 
     def plan(self, step: int) -> StepPlan:
         """The plan of a step, counted from 0 across epochs. Constant time and memory at any step."""
         step = integer_in(step, "step", 0)
-        epoch, offset = divmod(step, self.steps_per_epoch)
-        start = offset * self.global_batch_size
-        epoch_size = self._epoch_size
-        positions = range(start, min(start + self.global_batch_size, epoch_size))
-        order = EpochOrder(epoch_size, self.seed, epoch, self._sampling or self.shuffle)
-        return StepPlan(step, epoch, PlannedKeys(step, order, positions, self.global_batch_size), len(positions))
+        return self._timeline.at(step).plan(step)
 
+    def locate(self, dataset_index: int | SampleKey, *, epoch: int = 0, source: str = "") -> int | None:
+        """The step that holds a sample in an epoch, or None if it is dropped, skipped or excluded there.
 
-def replanned(planner: Planner, **changes: Any) -> Planner:
-    """The planner with another seed or batch size. `attrs.evolve` would want the dataset again."""
-    fields: dict[str, Any] = {str(field.alias): getattr(planner, field.name) for field in attrs.fields(Planner)}
-    changed = Planner.__new__(Planner)
-    changed.__attrs_init__(**{**fields, **changes})
-    return changed
+        In a mixture `epoch` is the source's own, a key's `draw`. A `SampleKey` gives all three arguments.
+        """
+        key = dataset_index if isinstance(dataset_index, SampleKey) else SampleKey(dataset_index, epoch, source)
+        if key is dataset_index and (epoch, source) != (0, ""):
+            raise ValueError("A SampleKey has its own epoch and source. Pass it alone, or pass its dataset_index.")
+        part = part_named(key.source, self._timeline.parts)
+        integer_in(key.dataset_index, f"An index of {part.label}", 0, part.length - 1)
+        integer_in(key.draw, "epoch", 0)
+        return self._timeline.step_of(key)
 
+    def amend(
+        self,
+        at_step: int,
+        *,
+        global_batch_size: int | None = None,
+        weights: Mapping[str, float] | None = None,
+        skip_steps: int = 0,
+        exclude: Iterable[int | SampleKey] | Mapping[str, Iterable[int]] | None = None,
+        dataset: Any = None,
+        lengths: Any = None,
+        costs: Any = None,
+    ) -> "Planner":
+        """A planner with the same steps before `at_step`, and these changes from there on.
 
-def epochs_of(planner: Planner, draws: Indices) -> Indices:
-    """The epochs in which the planner makes these draws."""
-    return draws // planner._sampling.count if planner._sampling else draws
-
-
-def describe_settings(planner: Planner | None) -> Description:
-    """The `plan` of a checkpoint: with the seed and the length, all that is needed to plan again."""
-    if planner is None:
-        return Description.of(planner="none")
-    return (planner._sampling.description if planner._sampling else Description()).including(
-        global_batch_size=planner.global_batch_size, shuffle=planner.shuffle, drop_last=planner.drop_last
-    )
-
-
-def require_made_for(planner: Planner, length: int, identity: Callable[[], Description]) -> None:
-    """Refuse a dataset other than the planner's. One that was given only a length fits any of that length."""
-    knows_only_length = planner._identity == Description.of(length=planner.length)
-    differences = planner._identity.differences(Description.of(length=length) if knows_only_length else identity())
-    if differences:
-        listing = "; ".join(
-            f"{name} is {planned} for the planner and {found} for the loader"
-            for name, (planned, found) in differences.items()
+        `skip_steps` passes over steps as this planner has them. `lengths` and `costs` are those of a grown `dataset`.
+        """
+        at_step, inventory = integer_in(at_step, "at_step", 0), None
+        if dataset is not None:
+            if self._timeline.segments[0].settings.sampling:
+                raise ValueError("A sampler has chosen its indices already, so its dataset cannot be amended.")
+            with_blocks = isinstance(self.shuffle, BlockShuffle)
+            inventory = Inventory.of(dataset, with_blocks=with_blocks, lengths=lengths, costs=costs)
+            earlier, now = ({n: part.identity for n, part in of.parts.items()} for of in (self._timeline, inventory))
+            require_growth(dataset, earlier, now, trusted=True)
+        elif lengths is not None or costs is not None:
+            raise ValueError("lengths= and costs= are amended only together with the dataset= that they describe.")
+        amendment = Amendment(
+            at_step=at_step,
+            global_batch_size=None
+            if global_batch_size is None
+            else integer_in(global_batch_size, "global_batch_size", 1),
+            weights=dict(weights) if isinstance(weights, Mapping) else weights,
+            inventory=inventory,
+            skip_steps=integer_in(skip_steps, "skip_steps", 0),
+            exclude=checked_exclusions(exclude),
         )
-        raise ValueError(
-            f"The planner was made for another dataset: {listing}. "
-            "Make the planner from the loader's dataset, or from its length."
-        )
+        return planner_of(self._timeline.amended(amendment))
+
+    def _adopt(self, timeline: Timeline) -> None:
+        first, latest = timeline.segments[0].settings, timeline.segments[-1].settings.inventory
+        length = sum(part.length for part in first.inventory.parts.values())
+        description = timeline.history.as_plan().including(costs=latest.costs_digest)
+        settings = first.global_batch_size, first.seed, first.shuffle, first.drop_last
+        self.__attrs_init__(length, *settings, description, latest.identity, timeline)
+
+
+def planner_of(timeline: Timeline) -> Planner:
+    planner = Planner.__new__(Planner)
+    planner._adopt(timeline)
+    return planner

@@ -7,12 +7,14 @@ import attrs
 import numpy as np
 
 from planned_fetch.identity.description import digest
+from planned_fetch.planning.fitting import describe_settings
 from planned_fetch.planning.keys import Indices
 from planned_fetch.planning.plan import StepPlan
-from planned_fetch.planning.planner import Planner, describe_settings
+from planned_fetch.planning.planner import Planner
+from planned_fetch.planning.units import Units
 from planned_fetch.sources.base import Source
 from planned_fetch.sources.outlook import Outlook
-from planned_fetch.sources.routing import leaves, routes
+from planned_fetch.sources.routing import leaves, routes_of_keys
 
 
 def sources_in(dataset: Any) -> list[Source]:
@@ -45,12 +47,13 @@ class Forecast:
         ]
 
     def _indices_in(self, source: Source, plans: list[StepPlan]) -> tuple[Indices, Indices]:
-        indices = np.concatenate([plan.keys.indices() for plan in plans])
+        keys = Units.joined([plan.keys._columns() for plan in plans])
+        indices = keys.indices.copy()
         steps = np.repeat([plan.step for plan in plans], [len(plan.keys) for plan in plans])
         if source is self._dataset:
             return indices, steps
         found = np.full(len(indices), -1)
-        for route in routes(self._dataset, range(len(indices)), indices.tolist()):
+        for route in routes_of_keys(self._dataset, keys, range(len(indices)), indices.tolist()):
             if route.dataset is source:
                 found[route.positions] = source._checked(route.indices)
         return found[found >= 0], steps[found >= 0]

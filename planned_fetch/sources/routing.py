@@ -1,4 +1,4 @@
-"""Seeing through `Subset` and `ConcatDataset` to the datasets that hold the samples."""
+"""Seeing through `Mixture`, `Packed`, `Subset` and `ConcatDataset` to the datasets that hold the samples."""
 
 import bisect
 import enum
@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from planned_fetch.identity.datasets import parts_of
+from planned_fetch.planning.inputs.mixture import Mixture
+from planned_fetch.planning.inputs.packed import Packed
+from planned_fetch.planning.units import Units
 from planned_fetch.sources.base import Source
 
 
@@ -37,9 +40,33 @@ class Route(NamedTuple):
         return self.singly() if self.style is Style.ONE_BY_ONE else [self]
 
 
+def source_of(dataset: Any, keys: Units, position: int) -> Any:
+    """The dataset that this key's index is an index of."""
+    if keys.sources is None:
+        return dataset
+    if (name := keys.sources[position]) not in dataset.datasets:
+        raise LookupError(f"The loader's Mixture has no source {name!r}. Keep it there, with a weight of 0.")
+    return dataset.datasets[name]
+
+
+def routes_of_keys(dataset: Any, keys: Units, positions: Sequence[int], indices: Sequence[Any]) -> Iterator[Route]:
+    """The routes to `indices`, each in the source of the key at its position."""
+    if keys.sources is None:
+        yield from routes(dataset, positions, indices)
+        return
+    by_source: defaultdict[str, list[tuple[int, Any]]] = defaultdict(list)
+    for position, index in zip(positions, indices, strict=True):
+        by_source[keys.sources[position]].append((position, index))
+    for pairs in by_source.values():
+        own_positions, own_indices = map(list, zip(*pairs, strict=True))
+        yield from routes(source_of(dataset, keys, own_positions[0]), own_positions, own_indices)
+
+
 def routes(dataset: Any, positions: Sequence[int], indices: Sequence[Any]) -> Iterator[Route]:
     """Nothing is remembered, since a `set_epoch` or a hook may change a subset's indices."""
-    if _reads_as(type(dataset), Subset):
+    if isinstance(dataset, Packed):
+        yield from routes(dataset.dataset, positions, indices)
+    elif _reads_as(type(dataset), Subset):
         chosen = dataset.indices
         inner = chosen[list(indices)].tolist() if hasattr(chosen, "ndim") else [chosen[i] for i in indices]
         yield from routes(dataset.dataset, positions, inner)
@@ -65,7 +92,7 @@ def members(dataset: Any) -> list[Any]:
 
 def leaves(dataset: Any) -> list[Any]:
     """The datasets that routes can end at."""
-    if _reads_as(type(dataset), Subset) or _reads_as(type(dataset), ConcatDataset):
+    if any(_reads_as(type(dataset), kind) for kind in (Subset, ConcatDataset)) or isinstance(dataset, Mixture | Packed):
         return [leaf for part in parts_of(dataset) for leaf in leaves(part)]
     return [dataset]
 

@@ -1,6 +1,7 @@
 """One task's calls into the user's code, each with its own seeds. Errors are left to the caller."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,9 @@ import attrs
 import numpy as np
 
 from planned_fetch.planning.hashing import Words
+from planned_fetch.sources.packs import piece_of
 from planned_fetch.sources.prestacking import Prestacker
-from planned_fetch.sources.routing import Route, Style
+from planned_fetch.sources.routing import Route, Style, source_of
 from planned_fetch.workers.board import Desk
 from planned_fetch.workers.reader import Memory, Reader
 from planned_fetch.workers.seeding import Purpose, Seeds, hash_keys, seeds_for_all, seeds_for_each
@@ -39,10 +41,12 @@ class Calls:
     def __init__(self, reader: Reader, task: Task, memory: Memory) -> None:
         self._reader, self._task, self._memory = reader, task, memory
         self._seed, self._transform, self._collate_fn = reader.seed, reader.recipe.transform, reader.recipe.collate_fn
-        self._collates_as_read = task.collate and self._transform is None
+        self._collates_as_read = task.collate and self._transform is None and not reader.is_packed
+        # By position, the index that is being read in place of the key's.
+        self.substitutes: dict[int, int] = {}
         self._prestacker = None
         if task.collate and reader.can_prestack:
-            self._prestacker = Prestacker(len(task.indices), memory.allocate)
+            self._prestacker = Prestacker(task.key_count, memory.allocate)
 
     def load(self, part: Route, desk: Desk) -> Loaded:
         desk.show(self._task.id, part.positions[0] if len(part.positions) == 1 else Stage.BULK_READ)
@@ -61,6 +65,8 @@ class Calls:
         if isinstance(loaded, ColumnBatch):
             return loaded.collated | self.collate(loaded.apart) if loaded.apart else loaded.collated
         samples = loaded.value if isinstance(loaded, ReadyBatch) else loaded
+        if self._reader.is_packed:
+            samples = [samples[start:stop] for start, stop in itertools.pairwise(self._task.keys.bounds().tolist())]
         if self._collate_fn is not None:
             self._seed(seeds_for_all(self.key_hashes, Purpose.COLLATE))
             return self._collate_fn(samples)
@@ -91,7 +97,7 @@ class Calls:
         # The loader has checked its own indices; a Subset's may be negative or out of range.
         is_checked = source is self._reader.recipe.dataset
         indices = np.array(part.indices, np.int64) if is_checked else source._checked(part.indices)
-        is_whole_batch = self._collates_as_read and len(indices) == len(self._task.indices)
+        is_whole_batch = self._collates_as_read and len(indices) == self._task.key_count
         if not is_whole_batch or self._collate_fn is not None or (apart := source._keys_to_finish) is None:
             return self._finished(source._read_samples(indices), source._finish, part, desk)
         batch = source._read_batch(indices, apart)
@@ -112,15 +118,26 @@ class Calls:
         if self._transform is not None:
             self._seed(self._transform_seeds[position])
             sample = self._transform(sample)
+        if self._reader.is_packed:
+            return self._piece(sample, position)
         if self._prestacker is not None:
             sample = self._prestacker.place(sample, position)
             if self._prestacker.is_idle:
                 self._prestacker = None
         return sample
 
+    def _piece(self, sample: Any, position: int) -> Any:
+        keys = self._task.keys
+        packed = source_of(self._reader.recipe.dataset, keys, position)
+        index, piece = int(keys.indices[position]), 0 if keys.pieces is None else int(keys.pieces[position])
+        room = packed._rule.piece_length(int(packed._lengths.values[index]), piece)
+        if position in self.substitutes:
+            index, piece = self.substitutes[position], 0
+        return piece_of(sample, packed, index, piece, room)
+
     @functools.cached_property
     def key_hashes(self) -> Words:
-        return hash_keys(self._reader.recipe.seed, self._task.salt, self._task.indices, self._task.draws)
+        return hash_keys(self._reader.recipe.seed, self._task.salt, self._task.keys)
 
     @functools.cached_property
     def _read_seeds(self) -> list[Seeds]:

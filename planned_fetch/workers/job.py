@@ -2,10 +2,11 @@
 
 import time
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
 from planned_fetch.planning.hashing import hash_of
-from planned_fetch.sources.routing import Route, Style, routes
+from planned_fetch.sources.routing import Route, Style, routes_of_keys, source_of
 from planned_fetch.workers.board import Desk
 from planned_fetch.workers.calls import Calls, Loaded
 from planned_fetch.workers.reader import Reader
@@ -40,7 +41,7 @@ class Job:
         self.replacements: list[Replacement] = []
         self._reader, self._recipe = reader, reader.recipe
         self._calls = Calls(reader, task, self.memory)
-        self._samples: list[Any] = [None] * len(task.indices)
+        self._samples: list[Any] = [None] * task.key_count
         self._loaded: Loaded = self._samples
         self._failures: list[Failed] = []
         self._parts: list[Route] = []
@@ -57,7 +58,7 @@ class Job:
                 desk.show(task.id, Stage.EPOCH_HOOKS)
                 self._reader.run_hooks(task.epoch)
             desk.show(task.id, Stage.BULK_READ)
-            self._parts = list(routes(self._recipe.dataset, range(len(task.indices)), task.indices.tolist()))
+            self._parts = self._routes(range(task.key_count), task.keys.indices.tolist())
             self._reader.liaison.announce(task, self._parts)
             return self._parts
         except Exception as error:
@@ -89,6 +90,9 @@ class Job:
 
     def take_traffic(self) -> tuple[int, ...]:
         return self._reader.liaison.take_traffic(self._parts)
+
+    def _routes(self, positions: Sequence[int], indices: Sequence[int]) -> list[Route]:
+        return list(routes_of_keys(self._recipe.dataset, self.task.keys, positions, indices))
 
     def _read_each(self, part: Route, desk: Desk) -> None:
         """The loop that most samples go through, so it makes a part of a sample only when that has failed."""
@@ -152,21 +156,23 @@ class Job:
         if not substitutes:
             self._failures.append(failed)
             return
-        indices = [substitutes.get(position, int(self.task.indices[position])) for position in part.positions]
-        for route in routes(self._recipe.dataset, part.positions, indices):
+        indices = [substitutes.get(position, int(self.task.keys.indices[position])) for position in part.positions]
+        for route in self._routes(part.positions, indices):
             for again in route.divided():
                 if failed_again := self._attempt(again, desk):
                     self._failures.append(failed_again)
 
     def _replace(self, position: int, failed: Failed, desk: Desk) -> int | None:
         """Load another sample, chosen from the failed key alone, and return its index. Or let the failure stand."""
-        length, own_index = self._recipe.length, int(self.task.indices[position])
+        keys = self.task.keys
+        length, own_index = len(source_of(self._recipe.dataset, keys, position)), int(keys.indices[position])
         # Lack of memory says nothing about the sample, and another run would not meet it at the same key.
         may_replace = self._recipe.replaces_errors and length > 1 and not isinstance(failed.cause, MemoryError)
         for number in range(_MAX_SUBSTITUTES if may_replace else 0):
             distance = hash_of(int(self._calls.key_hashes[position]), Purpose.SUBSTITUTE, number) % (length - 1)
             index = (own_index + 1 + distance) % length
-            (substitute,) = routes(self._recipe.dataset, [position], [index])
+            (substitute,) = self._routes([position], [index])
+            self._calls.substitutes[position] = index
             if self._attempt(substitute, desk) is None:
                 reason = f"{type(failed.cause).__name__}: {failed.cause}"
                 self.replacements.append(Replacement(position, index, reason))

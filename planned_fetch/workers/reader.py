@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from planned_fetch.planning.inputs.packed import Packed
 from planned_fetch.sources.base import Source
 from planned_fetch.sources.collation import Collator, allocate_private
 from planned_fetch.sources.routing import leaves, members
@@ -33,6 +34,7 @@ class Reader:
         self.recipe, self.new_memory = recipe, new_memory
         self.seed: Callable[[Seeds], None] = seed_all if recipe.threads == 1 else seed_own
         self.liaison = Liaison(recipe)
+        self.is_packed = any(isinstance(member, Packed) for member in members(recipe.dataset))
         self.has_one_dataset = len(leaves(recipe.dataset)) == 1
         # A table may hold nulls and ragged lists, which are no mistake of the user's.
         self.collate = Collator(keep_irregular=any(isinstance(member, Source) for member in members(recipe.dataset)))

@@ -11,14 +11,12 @@ import attrs
 import numpy as np
 import torch
 
-from planned_fetch.planning.hashing import Words, extend, hash_of
-from planned_fetch.planning.keys import Indices
+from planned_fetch.planning.hashing import Domain, Words, extend, hash_name, hash_of
+from planned_fetch.planning.units import Units
 
 # For Python's, NumPy's and torch's global generators, and for rng(). The first three are all Mersenne
 # Twisters, which equal seeds would correlate.
 Seeds = Sequence[int]
-
-_KEY_DOMAIN, _EPOCH_DOMAIN, _WORKER_DOMAIN = 2, 3, 4
 
 
 class Purpose(enum.IntEnum):
@@ -34,10 +32,14 @@ class Purpose(enum.IntEnum):
 _LANES = np.arange(4 * len(Purpose), dtype=np.uint64).reshape(-1, 4)
 
 
-def hash_keys(seed: int, salt: int, indices: Indices, draws: Indices) -> Words:
-    if len(distinct := set(draws.tolist())) == 1:
-        return extend(hash_of(_KEY_DOMAIN, seed, salt, *distinct), indices.view(np.uint64))
-    return extend(extend(hash_of(_KEY_DOMAIN, seed, salt), draws.view(np.uint64)), indices.view(np.uint64))
+def hash_keys(seed: int, salt: int, keys: Units) -> Words:
+    """The pieces of a sample hash alike, so that they are cut from one and the same reading of it."""
+    if len(distinct := set(keys.draws.tolist())) == 1:
+        drawn: Words | int = hash_of(Domain.KEY, seed, salt, *distinct)
+    else:
+        drawn = extend(hash_of(Domain.KEY, seed, salt), keys.draws.view(np.uint64))
+    hashes = extend(drawn, keys.indices.view(np.uint64))
+    return hashes if keys.sources is None else extend(hashes, np.array(list(map(hash_name, keys.sources)), np.uint64))
 
 
 def seeds_for_each(key_hashes: Words, purpose: Purpose) -> list[Seeds]:
@@ -52,11 +54,11 @@ def seeds_for_all(key_hashes: Words, purpose: Purpose) -> Seeds:
 
 
 def seeds_for_epoch(seed: int, epoch: int) -> Seeds:
-    return _spread(hash_of(_EPOCH_DOMAIN, seed, epoch))
+    return _spread(hash_of(Domain.EPOCH, seed, epoch))
 
 
 def seeds_for_worker(seed: int, rank: int, start_number: int) -> Seeds:
-    return _spread(hash_of(_WORKER_DOMAIN, seed, rank, start_number))
+    return _spread(hash_of(Domain.WORKER, seed, rank, start_number))
 
 
 def _spread(state: int) -> Seeds:

@@ -7,7 +7,8 @@ from typing import Any, Protocol
 import attrs
 import numpy as np
 
-from planned_fetch.planning.keys import Indices, SampleKey
+from planned_fetch.planning.keys import SampleKey
+from planned_fetch.planning.units import Units
 from planned_fetch.sources.forecast import Forecast
 
 # The task id of work that comes before any task.
@@ -75,15 +76,18 @@ class Task:
     epoch: int
     salt: int
     collate: bool
-    indices: Indices
-    draws: Indices
+    keys: Units
     # The rank and world size whose share of `step` this is, if the following steps will be wanted too.
     share: tuple[int, int] | None = None
     # Alone in its worker and one key at a time, so that a crash or a hang points at its cause.
     careful: bool = False
 
+    @property
+    def key_count(self) -> int:
+        return len(self.keys.indices)
+
     def key_at(self, place: int) -> SampleKey | None:
-        return SampleKey(int(self.indices[place]), int(self.draws[place])) if place >= 0 else None
+        return next(self.keys.take_keys([place]).sample_keys()) if place >= 0 else None
 
     def describe(self, place: int) -> str:
         doing = f"loading {self.key_at(place)}" if place >= 0 else _DOING[Stage(place)]
@@ -91,14 +95,19 @@ class Task:
 
     def to_wire(self) -> tuple[Any, ...]:
         """Builtins only: pickling a class or an array costs the trainer ten times as much."""
-        arrays = self.indices.tobytes(), self.draws.tobytes()
-        return self.id, self.step, self.epoch, self.salt, self.collate, *arrays, self.share, self.careful
+        keys = self.keys
+        extras = [None if column is None else column.tolist() for column in (keys.sources, keys.pieces, keys.opens)]
+        columns = keys.indices.tobytes(), keys.draws.tobytes(), extras if any(extras) else ()
+        return self.id, self.step, self.epoch, self.salt, self.collate, columns, self.share, self.careful
 
     @classmethod
     def from_wire(cls, wire: tuple[Any, ...]) -> "Task":
-        number, step, epoch, salt, collate, indices, draws, share, careful = wire
-        arrays = np.frombuffer(indices, np.int64), np.frombuffer(draws, np.int64)
-        return cls(number, step, epoch, salt, collate, *arrays, share, careful)
+        number, step, epoch, salt, collate, (indices, draws, extras), share, careful = wire
+        columns: list[Any] = [
+            column and np.array(column, kind) for column, kind in zip(extras, (object, np.int64, bool), strict=False)
+        ]
+        keys = Units(np.frombuffer(indices, np.int64), np.frombuffer(draws, np.int64), *columns)
+        return cls(number, step, epoch, salt, collate, keys, share, careful)
 
 
 @attrs.frozen

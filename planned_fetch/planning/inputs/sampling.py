@@ -8,11 +8,9 @@ import numpy.typing as npt
 
 from planned_fetch.arguments import integer_in
 from planned_fetch.identity.description import Description, canonical_integers, digest
-from planned_fetch.planning.hashing import extend, hash_of
+from planned_fetch.planning.hashing import Domain, extend, hash_of
 from planned_fetch.planning.keys import Indices
 from planned_fetch.planning.permutation import Permutation
-
-_ROUND_DOMAIN, _REPLACEMENT_DOMAIN = 5, 6
 
 
 @attrs.frozen(kw_only=True)
@@ -63,12 +61,12 @@ class Sampling:
 
     def at(self, positions: Indices, seed: int, epoch: int) -> Indices:
         if self.replacement:
-            choices = self._drawn(positions, hash_of(_REPLACEMENT_DOMAIN, seed, epoch))
+            choices = self._drawn(positions, hash_of(Domain.REPLACEMENT, seed, epoch))
         else:
             # More draws than choices go through the choices again, in another order.
             rounds, choices = np.divmod(positions, self.choice_count)
             for number in np.unique(rounds).tolist() if self.shuffle else ():
-                permutation = Permutation(self.choice_count, hash_of(_ROUND_DOMAIN, seed, epoch, number))
+                permutation = Permutation(self.choice_count, hash_of(Domain.ROUND, seed, epoch, number))
                 choices[rounds == number] = permutation.at(choices[rounds == number])
         return choices if self._indices is None else self._indices[choices]
 

@@ -1,31 +1,28 @@
-"""The six keys of a checkpoint, and the comparison that explains a refusal."""
+"""The six keys of a checkpoint."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import attrs
 
 from planned_fetch.arguments import integer_in, seed_from
+from planned_fetch.checkpoint.history import History
 from planned_fetch.identity.description import Description
 
 VERSION = 1
 _KEYS = ("version", "step", "epoch", "seed", "dataset", "plan")
-_MAX_TEXT_LENGTH = 2**20
-
-# What a field of the dataset's identity is called in a refusal, where its stored name would not do.
-_LABELS = {
-    "anchors": "anchor_row_ids",
-    "keys": "group_key and order_key",
-    "offsets": "window offsets",
-    "rows": "rows selected by the filter",
-    "subset": "subset indices",
-    "uuid": "snapshot uuid",
-    "where": "filter (where=)",
-}
+_MAX_TEXT_LENGTH = 2**22
 
 
 class CheckpointMismatch(ValueError):
     """A checkpoint was refused: it is damaged, too new, or was made with other data or settings."""
+
+
+def damaged(cause: Exception) -> CheckpointMismatch:
+    return CheckpointMismatch(
+        f"The checkpoint is damaged: {str(cause).rstrip('.')}. Pass the dict that state_dict() returned, unchanged."
+    )
 
 
 @attrs.frozen(kw_only=True)
@@ -50,10 +47,7 @@ class Checkpoint:
             if version <= VERSION:
                 return cls._parse(state)
         except (TypeError, ValueError) as error:
-            raise CheckpointMismatch(
-                f"The checkpoint is damaged: {str(error).rstrip('.')}. "
-                "Pass the dict that state_dict() returned, unchanged."
-            ) from None
+            raise damaged(error) from None
         raise CheckpointMismatch(
             f"The checkpoint has version {version}, which is newer than the version {VERSION} that this "
             "release reads. Upgrade planned_fetch."
@@ -73,6 +67,13 @@ class Checkpoint:
             plan=_description(state, "plan"),
         )
 
+    @functools.cached_property
+    def history(self) -> History:
+        try:
+            return History.parse(self.dataset, self.plan)
+        except ValueError as error:
+            raise damaged(error) from None
+
     def to_state(self) -> dict[str, Any]:
         return {
             "version": VERSION,
@@ -82,44 +83,6 @@ class Checkpoint:
             "dataset": str(self.dataset),
             "plan": str(self.plan),
         }
-
-    def require_same_run(self, current: "Checkpoint") -> None:
-        """Raise `CheckpointMismatch` unless this position means the same samples in the `current` run."""
-        settings = self.plan.including(seed=self.seed).differences(current.plan.including(seed=current.seed))
-        data = self.dataset.differences(current.dataset)
-        if not settings and not data:
-            return
-        lines = [
-            f"  {_LABELS.get(name, name)}: {saved or 'not set'} in the checkpoint, {found or 'not set'} now"
-            for name, (saved, found) in (data | settings).items()
-        ]
-        remedies = [self._dataset_remedy(data), self._settings_remedy(settings)]
-        raise CheckpointMismatch(
-            "\n".join(
-                [
-                    "The checkpoint stands for other samples than this loader's.",
-                    *lines,
-                    *filter(None, remedies),
-                ]
-            )
-        )
-
-    def _dataset_remedy(self, differing: Mapping[str, object]) -> str:
-        snapshot, schema = self.dataset.get("snapshot"), self.dataset.get("schema")
-        if snapshot and ("snapshot" in differing or "schema" in differing):
-            return f"Open the table with snapshot_id={snapshot}, schema_id={schema}; snapshot_of(state) gives both."
-        if snapshot and "uuid" in differing:
-            return (
-                f"This snapshot {snapshot} is not the one that was read: it is another table's, or a rollback "
-                "reused its id. Open the original table, or start without the checkpoint."
-            )
-        return "Open the dataset as it was then, or start without the checkpoint." if differing else ""
-
-    def _settings_remedy(self, differing: Mapping[str, tuple[str | None, str | None]]) -> str:
-        if "planner" in differing and self.plan.get("planner"):
-            return "It was saved by a loader without a planner: pass planner=None."
-        arguments = ", ".join(f"{name}={saved}" for name, (saved, _) in differing.items() if saved)
-        return f"Build the {'loader' if self.plan.get('planner') else 'planner'} with {arguments}." if differing else ""
 
 
 def _description(state: Mapping[Any, Any], key: str) -> Description:
@@ -134,15 +97,20 @@ def _description(state: Mapping[Any, Any], key: str) -> Description:
         raise ValueError(f"its {key} {error}") from None
 
 
-def snapshot_of(state: Mapping[str, Any] | None) -> dict[str, int]:
+def snapshot_of(state: Mapping[str, Any] | None, source: str = "") -> dict[str, int]:
     """The keywords that reopen a checkpoint's Paimon snapshot: `PaimonRows(table, **snapshot_of(state))`.
 
-    They are `snapshot_id` and `schema_id`. Without a checkpoint there are none, which opens the latest.
+    They are `snapshot_id` and `schema_id`. Without a checkpoint there are none, which opens the latest. Of a
+    mixture, name the `source`.
     """
     if state is None:
         return {}
     dataset = Checkpoint.from_state(state).dataset
+    if source:
+        if source not in dataset.sources():
+            raise CheckpointMismatch(f"The checkpoint has no source {source!r}, but {list(dataset.sources())!r:.200}.")
+        dataset = dataset.sources()[source]
     snapshot, schema = dataset.get("snapshot") or "", dataset.get("schema") or ""
     if not (snapshot.isdigit() and schema.isdigit()):
-        raise CheckpointMismatch(f"The checkpoint's dataset is not one Paimon snapshot: it is {dataset}.")
+        raise CheckpointMismatch(f"The checkpoint's dataset is not one Paimon snapshot: it is {dataset!s:.400}.")
     return {"snapshot_id": int(snapshot), "schema_id": int(schema)}

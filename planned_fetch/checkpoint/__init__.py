@@ -1,0 +1,1 @@
+"""The six keys of a checkpoint, the history that they hold, and the comparison that explains a refusal."""

@@ -1,0 +1,1 @@
+"""What a planner is given, checked, and what it keeps of that."""

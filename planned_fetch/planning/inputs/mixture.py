@@ -1,0 +1,104 @@
+"""Several datasets, drawn from in fixed proportions."""
+
+import math
+import numbers
+from collections.abc import Collection, Mapping
+from typing import Any, NoReturn
+
+import attrs
+
+from planned_fetch.arguments import flag, integer_in
+from planned_fetch.identity.datasets import MAX_LENGTH, checked_length
+from planned_fetch.identity.description import Description
+from planned_fetch.planning.inputs.packed import Packed
+from planned_fetch.planning.inputs.plain import identity_of, length_now
+
+MAX_SOURCES = 4096
+_MAX_NAME_LENGTH = 100
+
+
+@attrs.frozen(init=False, eq=False)
+class Mixture:
+    """A dataset for a planner and a loader. A key's `source` is a name, and its `draw` that source's own epoch.
+
+    Only the ratios of `weights` matter. They count samples, or tokens if the sources are `Packed`.
+    """
+
+    datasets: Mapping[str, Any]
+    weights: Mapping[str, float]
+    epoch_size: int | None
+    one_source_per_step: bool
+    _identities: Mapping[str, Description] = attrs.field(repr=False)
+
+    def __init__(
+        self,
+        datasets: Mapping[str, Any],
+        weights: Mapping[str, float],
+        *,
+        epoch_size: int | None = None,
+        one_source_per_step: bool = False,
+    ) -> None:
+        datasets = {name: datasets[name] for name in _sorted_names(datasets)}
+        if missing := [name for name in datasets if isinstance(weights, Mapping) and name not in weights]:
+            raise ValueError(f"The source {missing[0]!r} has no weight. Give it one, which may be 0.")
+        packed = [name for name, dataset in datasets.items() if isinstance(dataset, Packed)]
+        if packed and (unpacked := [name for name, dataset in datasets.items() if not isinstance(dataset, Packed)]):
+            raise ValueError(f"The source {packed[0]!r} is Packed, but {unpacked[0]!r} is not. Pack all, or none.")
+        self.__attrs_init__(
+            datasets,
+            checked_weights(weights, datasets),
+            None if epoch_size is None else integer_in(epoch_size, "epoch_size", 1, MAX_LENGTH),
+            flag(one_source_per_step, "one_source_per_step"),
+            {name: _identity(name, dataset) for name, dataset in datasets.items()},
+        )
+
+    @property
+    def identity(self) -> Description:
+        return mixed_identity(self._identities)
+
+    def __len__(self) -> int:
+        return sum(map(length_now, self.datasets.values()))
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError("A Mixture is read by SampleKey, through a planned loader. For one source, use its datasets.")
+
+
+def mixed_identity(identities: Mapping[str, Description]) -> Description:
+    length = checked_length(sum(int(identity.get("length") or 0) for identity in identities.values()))
+    return Description.of_sources(identities).including(kind="mixture", length=length)
+
+
+def checked_weights(weights: Any, names: Collection[str]) -> dict[str, float]:
+    """A weight for each name, which is 0 where none is given."""
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"weights must be a dict from a source's name to its weight, not {type(weights).__name__}.")
+    for name, weight in weights.items():
+        if name not in names:
+            raise ValueError(f"weights names the unknown source {name!r}. The sources are {list(names)!r:.200}.")
+        if isinstance(weight, bool) or not isinstance(weight, numbers.Real):
+            raise TypeError(f"The weight of {name!r} must be a number, not {type(weight).__name__} {weight!r:.40}.")
+        if not 0 <= float(weight) < math.inf:
+            raise ValueError(f"The weight of {name!r} is {weight}, but it must be finite and not negative.")
+    if not any(map(float, weights.values())):
+        raise ValueError(f"The weights of {list(names)!r:.200} are all zero, so nothing can be drawn.")
+    return {name: abs(float(weights.get(name, 0))) for name in names}
+
+
+def _sorted_names(datasets: Any) -> list[str]:
+    """Sorted, so that the order in which a dict was written changes no plan."""
+    if not isinstance(datasets, Mapping):
+        raise TypeError(f"A Mixture takes a dict from names to datasets, not {type(datasets).__name__}.")
+    if not 0 < len(datasets) <= MAX_SOURCES:
+        raise ValueError(f"A Mixture has from 1 to {MAX_SOURCES} sources, but this has {len(datasets)}.")
+    for name in datasets:
+        if not (isinstance(name, str) and 0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()):
+            raise ValueError(f"A source's name is 1 to {_MAX_NAME_LENGTH} printable characters, not {name!r:.120}.")
+    return sorted(datasets)
+
+
+def _identity(name: str, dataset: Any) -> Description:
+    try:
+        return dataset.identity if isinstance(dataset, Packed) else identity_of(dataset)[1]
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"The source {name!r} cannot be mixed. {error}") from error

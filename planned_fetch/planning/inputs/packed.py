@@ -1,0 +1,75 @@
+"""A dataset whose samples are planned in packs."""
+
+from typing import Any, Literal, get_args
+
+import attrs
+import numpy as np
+
+from planned_fetch.arguments import integer_in
+from planned_fetch.identity.description import Description
+from planned_fetch.planning.inputs.measures import MAX_SAMPLE_LENGTH, Lengths
+from planned_fetch.planning.inputs.plain import identity_of, length_now
+from planned_fetch.planning.keys import Indices
+
+Oversized = Literal["error", "truncate", "alone", "split"]
+
+
+@attrs.frozen
+class PackRule:
+    capacity: int
+    oversized: str
+
+    @classmethod
+    def checked(cls, capacity: Any, oversized: Any, lengths: Lengths) -> "PackRule":
+        capacity = integer_in(capacity, "capacity", 1, MAX_SAMPLE_LENGTH)
+        if oversized not in get_args(Oversized):
+            raise ValueError(f'oversized must be "error", "truncate", "alone" or "split", not {oversized!r:.40}.')
+        if oversized == "error" and len(long := np.flatnonzero(lengths.values > capacity)):
+            raise ValueError(
+                f"lengths[{long[0]}] is {lengths.values[long[0]]}, over the capacity of {capacity} ({len(long)} in "
+                'all are). Raise the capacity, or pass oversized="truncate", "alone" or "split".'
+            )
+        return cls(capacity, oversized)
+
+    def piece_counts(self, lengths: Indices) -> Indices:
+        return np.maximum(-(-lengths // self.capacity), 1) if self.oversized == "split" else np.ones_like(lengths)
+
+    def piece_length(self, length: int, piece: int) -> int:
+        """As `piece_lengths`, without what NumPy costs for one."""
+        return length if self.oversized == "alone" else min(length - piece * self.capacity, self.capacity)
+
+    def piece_lengths(self, lengths: Any, pieces: Any) -> Any:
+        """What these pieces deliver of samples with these lengths. A piece begins at `piece * capacity`."""
+        return lengths if self.oversized == "alone" else np.minimum(lengths - pieces * self.capacity, self.capacity)
+
+
+@attrs.frozen(init=False, eq=False)
+class Packed:
+    """A dataset for a planner and a loader, whose batch size then counts packs of at most `capacity` tokens.
+
+    `lengths` is an array, a `.npy` file or the name of a table's column. A sample is a sequence, or a dict that has
+    one under `column`.
+    """
+
+    dataset: Any
+    column: str
+    identity: Description = attrs.field(repr=False)
+    _rule: PackRule
+    _lengths: Lengths = attrs.field(repr=False)
+
+    def __init__(
+        self, dataset: Any, lengths: Any, capacity: int, *, oversized: Oversized = "error", column: str = "input_ids"
+    ) -> None:
+        length, identity = identity_of(dataset)
+        checked = Lengths.checked(lengths, dataset, length)
+        self.__attrs_init__(dataset, column, identity, PackRule.checked(capacity, oversized, checked), checked)
+
+    @property
+    def capacity(self) -> int:
+        return self._rule.capacity
+
+    def __len__(self) -> int:
+        return length_now(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[index]

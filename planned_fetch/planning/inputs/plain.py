@@ -1,0 +1,32 @@
+"""A dataset that is neither mixed nor packed, or just its length."""
+
+import numbers
+from typing import Any
+
+from planned_fetch.arguments import integer
+from planned_fetch.identity.datasets import checked_length, describe, is_a, length_of, parts_of
+from planned_fetch.identity.description import Description
+
+
+def identity_of(dataset: Any) -> tuple[int, Description]:
+    """Its length, and its identity."""
+    if isinstance(dataset, numbers.Number):
+        length = checked_length(integer(dataset, "The dataset's length"))
+        return length, Description.of(length=length)
+    refuse_nesting(dataset)
+    return length_of(dataset), describe(dataset)
+
+
+def length_now(dataset: Any) -> int:
+    return int(dataset) if isinstance(dataset, numbers.Integral) else len(dataset)
+
+
+def refuse_nesting(dataset: Any) -> None:
+    """A planner would not see it there, and would neither mix nor pack."""
+    if is_a(dataset, "planned_fetch", "Mixture") or is_a(dataset, "planned_fetch", "Packed"):
+        raise TypeError(
+            f"A {type(dataset).__name__} cannot stand inside another dataset. From the outside in, the order is "
+            "Mixture, Packed, and then any dataset, such as a Subset."
+        )
+    for part in parts_of(dataset):
+        refuse_nesting(part)

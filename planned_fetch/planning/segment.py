@@ -1,0 +1,117 @@
+"""The steps from one amendment to the next: a stream, cut into batches."""
+
+import functools
+from collections.abc import Mapping
+
+import attrs
+
+from planned_fetch.planning.inputs.settings import Settings
+from planned_fetch.planning.keys import Indices, SampleKey
+from planned_fetch.planning.plan import PlannedKeys, StepPlan, StepTotals, plan_of
+from planned_fetch.planning.recent import Recent
+from planned_fetch.planning.stages.course import Course
+from planned_fetch.planning.stages.grouping import Grouped
+from planned_fetch.planning.stages.mixing import Mixed
+from planned_fetch.planning.stages.stream import Stream
+from planned_fetch.planning.units import Units
+
+# Steps are computed in stretches of about this many keys, since NumPy costs by the call.
+_STRETCH_KEYS = 8192
+# Fewer steps than this to a stretch, and it is cheaper to compute only the share that is asked for.
+_MIN_STRETCH_STEPS = 8
+
+
+@attrs.frozen(eq=False)
+class Segment:
+    """It answers for every step from `first_step` on, as if no amendment followed."""
+
+    first_step: int
+    settings: Settings
+    stream: Stream
+    # What its amendment did besides changing the settings.
+    skipped_steps: int = 0
+    excluded: Mapping[str, Indices] = attrs.Factory(dict)
+    _stretches: Recent = attrs.field(factory=lambda: Recent(8), init=False)
+    _plans: Recent = attrs.field(factory=lambda: Recent(2), init=False)
+
+    def __attrs_post_init__(self) -> None:
+        if self.steps_per_epoch == 0:
+            units = "packs" if self.settings.inventory.any_part.rule else "samples"
+            raise ValueError(
+                f"With drop_last=True, {self.stream.size} {units} make no step of {self.settings.global_batch_size}. "
+                "Lower global_batch_size, or keep the short step."
+            )
+
+    @classmethod
+    def first(cls, settings: Settings) -> "Segment":
+        inventory = settings.inventory
+        stream = Mixed().changed(settings, {}) if inventory.weights else Course.of(inventory.any_part, settings)
+        return cls(0, settings, Grouped(stream, settings) if settings.group_by_length else stream)
+
+    def followed(self, step: int, settings: Settings, skip_steps: int, exclude: Mapping[str, Indices]) -> "Segment":
+        epoch, positions = self._place(step + skip_steps)
+        return Segment(
+            step, settings, self.stream.after(epoch, positions.start).changed(settings, exclude), skip_steps, exclude
+        )
+
+    @functools.cached_property
+    def steps_per_epoch(self) -> int:
+        return self._steps_in(self.stream.size)
+
+    def first_step_of(self, epoch: int) -> int:
+        if epoch == self.stream.epoch:
+            return self.first_step
+        return self._second_epochs_step + (epoch - self.stream.epoch - 1) * self.steps_per_epoch
+
+    def plan(self, step: int) -> StepPlan:
+        if self.settings.needs_whole_steps:
+            return self._plans.get(step, self._whole_plan, step)
+        epoch, positions = self._place(step)
+        keys = PlannedKeys(step, functools.partial(self._units, epoch), positions)
+        return StepPlan(step, epoch, keys, StepTotals(len(positions)))
+
+    def step_of(self, key: SampleKey) -> int | None:
+        if (found := self.stream.find(key)) is None:
+            return None
+        step = self.first_step_of(found[0]) + found[1] // self.settings.global_batch_size
+        return step if step < self.first_step_of(found[0] + 1) else None
+
+    def _whole_plan(self, step: int) -> StepPlan:
+        epoch, positions = self._place(step)
+        return plan_of(step, epoch, self._units(epoch, slice(positions.start, positions.stop)))
+
+    def _place(self, step: int) -> tuple[int, range]:
+        stream, batch_size = self.stream, self.settings.global_batch_size
+        if step < self._second_epochs_step:
+            epoch, start, size = stream.epoch, (step - self.first_step) * batch_size, stream.left
+        else:
+            epochs, steps = divmod(step - self._second_epochs_step, self.steps_per_epoch)
+            epoch, start, size = stream.epoch + 1 + epochs, steps * batch_size, stream.size
+        return epoch, range(start, min(start + batch_size, size))
+
+    def _units(self, epoch: int, positions: slice) -> Units:
+        """Those at some positions of one step."""
+        if not (size := self._stretch_size):
+            return self.stream.units(epoch, range(positions.start, positions.stop))
+        start = positions.start - positions.start % size
+        stretch = self._stretches.get((epoch, start), self._stretch, epoch, start)
+        return stretch.take(slice(positions.start - start, positions.stop - start))
+
+    def _stretch(self, epoch: int, start: int) -> Units:
+        epoch_size = self.stream.left if epoch == self.stream.epoch else self.stream.size
+        return self.stream.units(epoch, range(start, min(start + self._stretch_size, epoch_size)))
+
+    @functools.cached_property
+    def _stretch_size(self) -> int:
+        batch_size, parts = self.settings.global_batch_size, self.settings.inventory.parts.values()
+        keys_per_step = batch_size * max(part.keys_per_unit for part in parts)
+        steps = _STRETCH_KEYS // keys_per_step
+        return steps * batch_size if steps >= (2 if self.settings.needs_whole_steps else _MIN_STRETCH_STEPS) else 0
+
+    @functools.cached_property
+    def _second_epochs_step(self) -> int:
+        return self.first_step + self._steps_in(self.stream.left)
+
+    def _steps_in(self, units: int) -> int:
+        full, rest = divmod(units, self.settings.global_batch_size)
+        return full + (rest > 0 and not self.settings.drop_last)

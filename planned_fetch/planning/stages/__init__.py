@@ -1,0 +1,1 @@
+"""The pure stages of a plan: order, pack, mix and group."""

@@ -1,0 +1,119 @@
+"""Steps of similar lengths, for batches that are padded. A stored format."""
+
+from collections.abc import Mapping
+
+import attrs
+import numpy as np
+
+from planned_fetch.planning.hashing import Domain, hash_of
+from planned_fetch.planning.inputs.settings import Settings
+from planned_fetch.planning.keys import Indices, SampleKey
+from planned_fetch.planning.permutation import Permutation
+from planned_fetch.planning.recent import Recent
+from planned_fetch.planning.stages.stream import Stream
+from planned_fetch.planning.units import Units
+
+
+@attrs.frozen(eq=False)
+class Grouped:
+    """A group of steps is sorted by length, cut into steps again, and those are shuffled. A short step stays last."""
+
+    _inner: Stream
+    _settings: Settings
+    # What was left of the group in which an amendment fell. It comes before the inner stream.
+    _carried: Units | None = None
+    _groups: Recent = attrs.field(factory=lambda: Recent(3), init=False)
+
+    @property
+    def epoch(self) -> int:
+        return self._inner.epoch
+
+    @property
+    def left(self) -> int:
+        return self._ahead(self.epoch) + self._inner.left
+
+    @property
+    def size(self) -> int:
+        return self._inner.size
+
+    def units(self, epoch: int, positions: range) -> Units:
+        first, lead = divmod(positions.start, self._group_size)
+        groups = [self._group(epoch, number) for number in range(first, positions[-1] // self._group_size + 1)]
+        return Units.joined(groups).take(slice(lead, lead + len(positions)))
+
+    def after(self, epoch: int, done: int) -> "Grouped":
+        rest = self._span(epoch, done // self._group_size).stop if done % self._group_size else done
+        end = max(rest, self._ahead(epoch))
+        carried = [self.units(epoch, range(done, rest))] if done < rest else []
+        carried += [self._ungrouped(epoch, range(rest, end))] if rest < end else []
+        inner = self._inner.after(epoch, end - self._ahead(epoch))
+        return Grouped(inner, self._settings, Units.joined(carried) if carried else None)
+
+    def changed(self, settings: Settings, exclude: Mapping[str, Indices], ahead: int = 0) -> "Grouped":
+        if (carried := self._carried) is None:
+            return Grouped(self._inner.changed(settings, exclude), settings)
+        sources = np.full(len(carried.indices), "", object) if carried.sources is None else carried.sources
+        weights = settings.inventory.weights or {"": 1}
+        kept = np.array([bool(weights.get(name)) for name in sources])
+        for name, indices in exclude.items():
+            kept &= (sources != name) | ~np.isin(carried.indices, indices)
+        per_source = np.unique(sources[kept], return_counts=True)[1]
+        if settings.inventory.one_source_per_step and (per_source % settings.global_batch_size).any():
+            steps = -(-len(carried.indices) // self._settings.global_batch_size)
+            raise ValueError(
+                "This amendment falls inside a group of group_by_length, whose rest would not make steps of one "
+                f"source each. Make it {steps} steps later."
+            )
+        inner = self._inner.changed(settings, exclude, int(kept.sum()))
+        return Grouped(inner, settings, carried.take_keys(kept) if kept.any() else None)
+
+    def find(self, key: SampleKey) -> tuple[int, int] | None:
+        if self._carried is not None and (position := _position_of(key, self._carried)) is not None:
+            epoch = self.epoch
+        elif found := self._inner.find(key):
+            epoch, position = found[0], found[1] + self._ahead(found[0])
+        else:
+            return None
+        number = position // self._group_size
+        return epoch, number * self._group_size + (_position_of(key, self._group(epoch, number)) or 0)
+
+    def _group(self, epoch: int, number: int) -> Units:
+        return self._groups.get((epoch, number), self._regrouped, epoch, number)
+
+    def _regrouped(self, epoch: int, number: int) -> Units:
+        settings, units = self._settings, self._ungrouped(epoch, self._span(epoch, number))
+        steps, short = divmod(len(units.indices), settings.global_batch_size)
+        if not steps:
+            return units
+        full = units.take_keys(slice(len(units.indices) - short))
+        columns = [full.lengths, full.sources] if settings.inventory.one_source_per_step else [full.lengths]
+        order = np.lexsort([np.unique(np.asarray(column), return_inverse=True)[1] for column in columns])
+        order = order.reshape(steps, -1)
+        if settings.shuffle:
+            order = order[Permutation(steps, hash_of(Domain.GROUP, settings.seed, epoch, number)).at(np.arange(steps))]
+        return units.take_keys(np.append(order, np.arange(order.size, order.size + short)))
+
+    def _ungrouped(self, epoch: int, positions: range) -> Units:
+        ahead, found = self._ahead(epoch), []
+        if self._carried is not None and positions.start < ahead:
+            found.append(self._carried.take_keys(slice(positions.start, positions.stop)))
+        if positions.stop > ahead:
+            found.append(self._inner.units(epoch, range(max(positions.start - ahead, 0), positions.stop - ahead)))
+        return Units.joined(found)
+
+    def _span(self, epoch: int, number: int) -> range:
+        return range(self.left if epoch == self.epoch else self.size)[number * self._group_size :][: self._group_size]
+
+    def _ahead(self, epoch: int) -> int:
+        return len(self._carried.indices) if self._carried is not None and epoch == self.epoch else 0
+
+    @property
+    def _group_size(self) -> int:
+        return self._settings.global_batch_size * (self._settings.group_by_length or 1)
+
+
+def _position_of(key: SampleKey, units: Units) -> int | None:
+    matches = (units.indices == key.dataset_index) & (units.draws == key.draw) & (key.piece == 0)
+    if units.sources is not None:
+        matches &= units.sources == key.source
+    return int(matches.argmax()) if matches.any() else None
