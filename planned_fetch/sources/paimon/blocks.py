@@ -35,13 +35,13 @@ def deletion_record(place: Any) -> ByteRange:
     return ByteRange(place.dv_index_path, place.offset, 4 + place.length + 4)
 
 
-def records_awaiting_compaction(table: Any, splits: Sequence[Any]) -> int:
+def records_awaiting_compaction(splits: Sequence[Any]) -> int:
     """Those that Paimon's readers do not show yet, in a table with deletion vectors or that keeps first rows.
 
     pypaimon's writer never compacts, so a table that only it has written would stay empty. There they are shown.
     """
     files = [file for split in splits for file in split.files]
-    if not (table.primary_keys and table.options.batch_scan_skip_level0() and any(file.level for file in files)):
+    if not any(file.level for file in files):
         return 0
     return sum(file.row_count for file in files if not file.level)
 

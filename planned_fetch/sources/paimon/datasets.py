@@ -5,6 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from planned_fetch.arguments import integer_in
+from planned_fetch.identity.description import Description
+from planned_fetch.sources.tables import growth
 from planned_fetch.sources.tables.conditions import Condition
 from planned_fetch.sources.tables.names import selected_columns
 from planned_fetch.sources.tables.rows import Rows
@@ -22,6 +25,8 @@ class _Pinned:
     """What a dataset offers of its snapshot."""
 
     _pin: "Pin"
+    _snapshot: "Snapshot"
+    _where: Condition | None
 
     @property
     def snapshot_id(self) -> int:
@@ -36,10 +41,15 @@ class _Pinned:
 
         tag_snapshot(self._pin, name)
 
-    def _open(self, table: Any, columns: Sequence[str], where: Condition | None, blob_parallelism: int) -> "Snapshot":
+    def _open(self, table: Any, columns: Sequence[str], where: Any, blob_parallelism: int) -> None:
+        from planned_fetch.sources.paimon import library
         from planned_fetch.sources.paimon.snapshot import Snapshot
 
-        return Snapshot(self._pin, table, [*columns, *(where.columns if where else ())], blob_parallelism)
+        self._where = self._pin.condition(where)
+        columns = [*columns, *(self._where.columns if self._where else ())]
+        parallelism = integer_in(blob_parallelism, "blob_parallelism", 1)
+        restrictions = library.restrictions_on(library.plain_table(table), self._pin.fields(columns))
+        self._snapshot = Snapshot(self._pin, columns, restrictions, parallelism)
 
 
 class PaimonRows(_Pinned, Rows):
@@ -75,16 +85,22 @@ class PaimonRows(_Pinned, Rows):
         blob_parallelism: int = 64,
     ) -> None:
         self._pin = _pin(table, snapshot_id, tag, schema_id)
-        columns, condition = selected_columns(columns, self._pin.schema.names), self._pin.condition(where)
+        columns = selected_columns(columns, self._pin.schema.names)
+        self._open(table, columns, where, blob_parallelism)
         super().__init__(
-            self._open(table, columns, condition, blob_parallelism),
+            self._snapshot,
             columns=columns,
-            where=condition,
+            where=self._where,
             column_transforms=column_transforms,
             adapter=adapter,
             cache_bytes=cache_bytes,
             cache_dir=cache_dir,
         )
+
+    def _require_extends(self, earlier: Description) -> None:
+        """Raises unless the samples of the dataset with that identity are provably this one's first."""
+        growth.require_same_settings(earlier, self.identity)
+        growth.require_same_rows(earlier, self._snapshot.beginning(earlier), self._columns, self._where)
 
 
 class PaimonWindows(_Pinned, Windows):
@@ -154,18 +170,23 @@ class PaimonWindows(_Pinned, Windows):
             pad_values=pad_values,
             anchor_row_ids=anchor_row_ids,
         )
-        condition = self._pin.condition(where)
-        snapshot = self._open(table, [group_key, order_key, *settings.offsets], condition, blob_parallelism)
+        self._open(table, [group_key, order_key, *settings.offsets], where, blob_parallelism)
         super().__init__(
-            snapshot,
+            self._snapshot,
             settings,
-            row_id_column=snapshot.row_id_column,
-            where=condition,
+            row_id_column=self._snapshot.row_id_column,
+            where=self._where,
             column_transforms=column_transforms,
             adapter=adapter,
             cache_bytes=cache_bytes,
             cache_dir=cache_dir,
         )
+
+    def _require_extends(self, earlier: Description) -> None:
+        """Raises unless the samples of the dataset with that identity are provably this one's first."""
+        growth.require_same_settings(earlier, self.identity)
+        old = self._snapshot.beginning(earlier)
+        growth.require_same_windows(earlier, old, self._settings, self._where, self._index, old.row_id_column)
 
 
 def _pin(table: Any, snapshot_id: int | None, tag: str | None, schema_id: int | None) -> "Pin":

@@ -22,6 +22,8 @@ class Pin:
     # The tag that the snapshot was chosen by.
     tag: str | None
     schema: pa.Schema
+    # Whether the caller's table shows only what a compaction has written.
+    hides_uncompacted: bool
 
     @property
     def name(self) -> str:
@@ -30,6 +32,12 @@ class Pin:
     @property
     def blob_columns(self) -> frozenset[str]:
         return frozenset(field.name for field in self.schema if refusals.blob_depth(field.type) is not None)
+
+    def at(self, snapshot_id: int) -> "Pin":
+        """Another snapshot, with the same schema."""
+        snapshot = _numbered(self.table, snapshot_id)
+        table = library.pinned_table(self.table, snapshot, self.table.table_schema)
+        return attrs.evolve(self, table=table, snapshot=snapshot, tag=None)
 
     def fields(self, columns: Sequence[str]) -> list[Any]:
         return [field for field in self.table.fields if field.name in columns]
@@ -49,7 +57,13 @@ def pin(table: Any, snapshot_id: int | None, tag: str | None, schema_id: int | N
     refusals.require_known_merge(pinned)
     if tag is None and snapshot_id is None:
         tag = table.options.scan_tag_name()
-    return Pin(table=pinned, snapshot=snapshot, tag=tag, schema=library.arrow_schema(schema.fields))
+    return Pin(
+        table=pinned,
+        snapshot=snapshot,
+        tag=tag,
+        schema=library.arrow_schema(schema.fields),
+        hides_uncompacted=bool(table.primary_keys and table.options.batch_scan_skip_level0()),
+    )
 
 
 def resolve(table: Any, snapshot_id: int | None, tag: str | None, schema_id: int | None) -> tuple[Any, Any]:

@@ -9,11 +9,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from planned_fetch.arguments import integer_in
-from planned_fetch.identity.description import canonical, digest
+from planned_fetch.identity.description import Description, canonical, digest
 from planned_fetch.identity.paimon import describe_snapshot
 from planned_fetch.sources.meter import Meter
-from planned_fetch.sources.paimon import contents, library, lifetime, merging, refusals, remote, row_groups
+from planned_fetch.sources.paimon import contents, history, library, lifetime, merging, refusals, remote, row_groups
 from planned_fetch.sources.paimon.blocks import (
     only_compacted,
     records_awaiting_compaction,
@@ -25,6 +24,7 @@ from planned_fetch.sources.paimon.payloads import Payloads, stored_bytes
 from planned_fetch.sources.paimon.pinning import Pin
 from planned_fetch.sources.paimon.row_groups import Block
 from planned_fetch.sources.tables.blobs import ByteRange
+from planned_fetch.sources.tables.growth import refusal
 from planned_fetch.sources.tables.progress import mapped
 from planned_fetch.sources.video.frames import Frame, FrameReader, Pixels, require_pyav
 
@@ -35,15 +35,12 @@ _OPENING_THREADS = 16
 class Snapshot:
     """A `Storage` with video. It is planned here, once: later commits and moved tags cannot reach it."""
 
-    def __init__(self, pin: Pin, table: Any, columns: Sequence[str], blob_parallelism: int) -> None:
-        """`columns` are all that will be read, which the catalog of `table` may have to allow."""
-        self._pin = pin
-        parallelism = integer_in(blob_parallelism, "blob_parallelism", 1)
-        table = library.plain_table(table)
-        self._restrictions = library.restrictions_on(table, pin.fields(columns))
+    def __init__(self, pin: Pin, columns: Sequence[str], restrictions: Any, parallelism: int) -> None:
+        """`columns` are all that will be read, and `restrictions` what the catalog puts on them."""
+        self._pin, self._columns, self._restrictions, self._parallelism = pin, columns, restrictions, parallelism
         self.identity = describe_snapshot(pin.snapshot, pin.table.table_schema.id)
         splits = self._planned_splits()
-        if hidden := records_awaiting_compaction(table, splits):
+        if pin.hides_uncompacted and (hidden := records_awaiting_compaction(splits)):
             splits, self.identity = only_compacted(splits), self.identity.including(files="compacted")
             warnings.warn(
                 f"{hidden} records of {pin.name} await compaction and are left out, as by Paimon's own readers. "
@@ -123,6 +120,14 @@ class Snapshot:
             return self._frames.read(frames)
         except FileNotFoundError as error:
             raise lifetime.gone(self._pin, error) from error
+
+    def beginning(self, earlier: Description) -> "Snapshot":
+        """The snapshot of an earlier identity. Raises unless its blocks are this one's first."""
+        old = Snapshot(history.earlier_pin(self._pin, earlier), self._columns, self._restrictions, self._parallelism)
+        for number, block in enumerate(old._blocks):
+            if number >= len(self._blocks) or self.block_key(number) != old.block_key(number):
+                raise refusal(history.what_became_of(block, self._blocks))
+        return old
 
     def _planned_splits(self) -> list[Any]:
         try:

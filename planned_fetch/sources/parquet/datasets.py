@@ -5,9 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from planned_fetch.identity.description import Description
 from planned_fetch.sources.parquet.filters import condition_from
 from planned_fetch.sources.parquet.listing import Paths
 from planned_fetch.sources.parquet.storage import ParquetFiles
+from planned_fetch.sources.tables import growth
+from planned_fetch.sources.tables.conditions import Condition
 from planned_fetch.sources.tables.rows import Rows
 from planned_fetch.sources.tables.table import DEFAULT_CACHE_BYTES
 from planned_fetch.sources.tables.transforms import Transform
@@ -15,7 +18,23 @@ from planned_fetch.sources.tables.window_settings import window_settings
 from planned_fetch.sources.tables.windows import Windows
 
 
-class ParquetRows(Rows):
+class _Listed:
+    """What a dataset keeps of its files."""
+
+    files: tuple[Path | str, ...]
+
+    def _keep(self, storage: ParquetFiles, where: Any) -> Condition | None:
+        self.files, self._files = storage.paths, storage
+        condition = condition_from(where, storage)
+        self._where, self._filtered = where, condition.columns if condition else frozenset()
+        return condition
+
+    def _beginning(self, earlier: Description, columns: Iterable[str]) -> tuple[ParquetFiles, Condition | None]:
+        old = self._files.beginning(earlier, [*columns, *self._filtered])
+        return old, condition_from(self._where, old)
+
+
+class ParquetRows(_Listed, Rows):
     """The rows of Parquet files, each a dict. Numeric columns are tensors.
 
     Args:
@@ -30,8 +49,6 @@ class ParquetRows(Rows):
         cache_bytes: The most that is kept of decoded row groups: in `cache_dir`, or else in each process.
         cache_dir: A folder for decoded row groups and window indexes, which a machine's processes share.
     """
-
-    files: tuple[Path | str, ...]
 
     def __init__(
         self,
@@ -48,26 +65,29 @@ class ParquetRows(Rows):
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         storage = ParquetFiles(paths, filesystem, fill_missing=fill_missing, int96_unit=int96_unit)
-        self.files = storage.paths
         super().__init__(
             storage,
             columns=columns,
-            where=condition_from(where, storage),
+            where=self._keep(storage, where),
             column_transforms=column_transforms,
             adapter=adapter,
             cache_bytes=cache_bytes,
             cache_dir=cache_dir,
         )
 
+    def _require_extends(self, earlier: Description) -> None:
+        """Raises unless the samples of the dataset with that identity are provably this one's first."""
+        growth.require_same_settings(earlier, self.identity)
+        old, where = self._beginning(earlier, self._columns)
+        growth.require_same_rows(earlier, old, self._columns, where)
 
-class ParquetWindows(Windows):
+
+class ParquetWindows(_Listed, Windows):
     """Windows of consecutive frames in Parquet files, such as the episodes of a LeRobot dataset.
 
     The arguments are those of `ParquetRows`, and for the windows those of `PaimonWindows`. An episode may
     lie in several files, in any order. A row's id is its position among all the files' rows, before `where`.
     """
-
-    files: tuple[Path | str, ...]
 
     def __init__(
         self,
@@ -99,7 +119,6 @@ class ParquetWindows(Windows):
         storage = ParquetFiles(
             paths, filesystem, fill_missing=fill_missing, int96_unit=int96_unit, sortable=[group_key]
         )
-        self.files = storage.paths
         settings = window_settings(
             storage.schema,
             columns=columns,
@@ -120,9 +139,16 @@ class ParquetWindows(Windows):
         super().__init__(
             storage,
             settings,
-            where=condition_from(where, storage),
+            where=self._keep(storage, where),
             column_transforms=column_transforms,
             adapter=adapter,
             cache_bytes=cache_bytes,
             cache_dir=cache_dir,
         )
+
+    def _require_extends(self, earlier: Description) -> None:
+        """Raises unless the samples of the dataset with that identity are provably this one's first."""
+        growth.require_same_settings(earlier, self.identity)
+        settings = self._settings
+        old, where = self._beginning(earlier, [settings.group_key, settings.order_key, *settings.offsets])
+        growth.require_same_windows(earlier, old, settings, where, self._index)

@@ -1,7 +1,8 @@
 """Parquet files as one table, with a block for each row group."""
 
+import copy
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from planned_fetch.sources.parquet.file import File
 from planned_fetch.sources.parquet.listing import Paths, entries_of
 from planned_fetch.sources.parquet.partitions import partition_values
 from planned_fetch.sources.parquet.schemas import merged, without_dictionary
+from planned_fetch.sources.tables.growth import refusal
 
 
 class ParquetFiles:
@@ -38,22 +40,30 @@ class ParquetFiles:
             root, opened = local.open_files(entries, int96_unit)
         # A file without rows often has no true types either, so it has a say only if all are so.
         opened = [(file, schema) for file, schema in opened if any(file.layout.group_lengths)] or opened[:1]
-        self.files = [file for file, _ in opened]
+        self._root, self._sortable, self._int96_unit = root, sortable, int96_unit
+        self._fill_missing = flag(fill_missing, "fill_missing")
+        # Most files have the same schema, which is then kept and pickled once.
+        distinct: dict[bytes, pa.Schema] = {}
+        self._join([(file, distinct.setdefault(schema.serialize().to_pybytes(), schema)) for file, schema in opened])
 
+    def _join(self, opened: Sequence[tuple[File, pa.Schema]]) -> None:
+        self._opened = opened
+        self.files = [file for file, _ in opened]
         self._partitions: dict[Path | str, dict[str, pa.Scalar]] = {}
         schemas = {}
-        for (file, schema), values in zip(opened, partition_values(root, list(map(Path, self.paths))), strict=True):
+        partitions = partition_values(self._root, list(map(Path, self.paths)))
+        for (file, schema), values in zip(opened, partitions, strict=True):
             own = self._partitions[file.path] = {name: values[name] for name in values if name not in schema.names}
             schemas[file.path] = pa.schema([*schema, *((name, own[name].type) for name in own)], schema.metadata)
-        merger = merged(schemas, fill_missing=flag(fill_missing, "fill_missing"))
-        fields = (f.with_type(without_dictionary(f.type)) if f.name in sortable else f for f in merger.schema)
+        merger = merged(schemas, fill_missing=self._fill_missing)
+        fields = (f.with_type(without_dictionary(f.type)) if f.name in self._sortable else f for f in merger.schema)
         self.schema = pa.schema(fields, merger.schema.metadata)
         self._refusals = merger.refusals
         self._types = hashlib.sha256(self.schema.remove_metadata().serialize()).hexdigest()
 
         self._blocks = [(file, group) for file in self.files for group in range(len(file.layout.group_lengths))]
         self.block_lengths: Sequence[int] = [file.layout.group_lengths[group] for file, group in self._blocks]
-        self.identity = _describe(self.files, self._partitions).including(int96=int96_unit)
+        self.identity = _describe(self.files, self._partitions).including(int96=self._int96_unit)
 
     @property
     def paths(self) -> tuple[Path | str, ...]:
@@ -86,6 +96,24 @@ class ParquetFiles:
 
     def read_blobs(self, references: Sequence[bytes]) -> list[bytes]:
         raise ValueError("Parquet files hold their bytes themselves, so there is no BLOB to look up.")
+
+    def beginning(self, earlier: Description, columns: Collection[str]) -> "ParquetFiles":
+        """The files of an earlier identity. Raises unless they are the first here, and `columns` are read alike."""
+        count = (earlier.get("files") or "").partition("#")[0]
+        if not count.isdigit() or not 0 < int(count) <= len(self.files):
+            raise refusal(f"it had {count or 'no'} Parquet files, and this one has {len(self.files)}")
+        old = copy.copy(self)
+        old._join(self._opened[: int(count)])
+        if old.identity.get("files") != earlier.get("files"):
+            raise refusal(
+                f"its {count} files are not the first {count} here. One was changed or removed, or a new one sorts "
+                "before it. List the earlier files first in paths"
+            )
+        for name in columns:
+            was, now = old.schema.field(name).type if name in old.schema.names else None, self.schema.field(name).type
+            if was is None or was != now:
+                raise refusal(f"new files make the column {name!r} {now}, which was {was or 'missing'} before")
+        return old
 
     def _column(self, field: pa.Field, file: File, stored: pa.Table, length: int) -> "pa.Array | pa.ChunkedArray":
         if field.name in self._partitions[file.path]:
