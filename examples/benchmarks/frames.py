@@ -59,19 +59,25 @@ def decoding_alone(jpegs, processes):
             decoder.join()
 
 
-def main(arguments):
+def frames_with_images():
+    """The table's rows, and the distinct JPEGs among them."""
     random = np.random.default_rng(0)
     jpegs = [camera_like_jpeg(random) for _ in range(DISTINCT_IMAGES)]
     rows = frames_of(EPISODE_COUNT)
     images = pa.array(itertools.islice(itertools.cycle(jpegs), len(rows)), pa.large_binary())
-    with temporary_table(rows.append_column("image", images)) as table:
+    return rows.append_column("image", images), jpegs
+
+
+def main(arguments):
+    rows, jpegs = frames_with_images()
+    with temporary_table(rows) as table:
         our_frames, their_frames = both_datasets(table, image=decode)
         contenders = {
             OURS: (partial(ours, our_frames, BATCH_SIZE), grid(num_workers=[2])),
             PEER: (partial(stateful_loader, their_frames, BATCH_SIZE), grid(num_workers=[0, 2, 4])),
             "decoding alone (the limit)": (partial(decoding_alone, jpegs), grid(processes=[2])),
         }
-        compare(f"frames of {images.nbytes / len(images) / 1000:.0f} kB", contenders, BATCH_SIZE, arguments)
+        compare(f"frames of {rows['image'].nbytes / len(rows) / 1000:.0f} kB", contenders, BATCH_SIZE, arguments)
 
 
 if __name__ == "__main__":
