@@ -16,7 +16,7 @@ from planned_fetch.loader.ranks import Ranks, Share
 from planned_fetch.loader.requests import Wanted
 from planned_fetch.loader.resuming import epoch_for, planner_for
 from planned_fetch.loader.window import Feed, Window
-from planned_fetch.planning.fitting import describe_settings, epochs_of, replanned
+from planned_fetch.planning.fitting import describe_settings, epochs_of, exclusions_of, replanned
 from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.planner import Planner
 from planned_fetch.sources.forecast import Forecast, sources_in
@@ -101,7 +101,8 @@ class Run:
         if sources_in(dataset):
             identity = str(self.identity)
             forecast = Forecast(dataset=dataset, identity=identity, planner=planner, process_count=pool.worker_count)
-        self.window.pool = attrs.evolve(pool, recipe=attrs.evolve(self.recipe, seed=planner.seed, forecast=forecast))
+        recipe = attrs.evolve(self.recipe, seed=planner.seed, forecast=forecast, exclusions=exclusions_of(planner))
+        self.window.pool = attrs.evolve(pool, recipe=recipe)
 
     def required_planner(self) -> Planner:
         if self.planner is None:

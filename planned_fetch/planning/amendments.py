@@ -104,7 +104,7 @@ def require_growth(
             elif not trusted:
                 raise ValueError("Only a table can prove that. If it has, say so with planner.amend(dataset=).")
         except ValueError as error:
-            raise ValueError(f"{label_of(name).capitalize()} must have grown only at its end. {error}") from error
+            raise ValueError(f"An amendment needs {label_of(name)} to have grown only at its end. {error}") from error
 
 
 def _require_alike(earlier: Inventory, later: Inventory) -> None:
@@ -126,6 +126,8 @@ def _require_alike(earlier: Inventory, later: Inventory) -> None:
 def _grown(earlier: Part | None, later: Part) -> Part:
     if earlier is None:
         return later
+    if later.length < earlier.length:
+        raise ValueError(f"An amendment cannot shrink {later.label}, from {earlier.length} to {later.length} samples.")
     if later.rule != earlier.rule:
         raise ValueError(f"An amendment cannot change how {later.label} is packed: {earlier.rule}, not {later.rule}.")
     if later.lengths and earlier.lengths and later.lengths.prefix(earlier.length).digest != earlier.lengths.digest:

@@ -1,6 +1,6 @@
 """What a loader asks of its planner, besides plans."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -27,6 +27,10 @@ def settings_at(planner: Planner, step: int) -> Settings:
 def units_per_epoch(planner: Planner, step: int) -> int:
     """Those that a whole epoch has under the settings at this step, with any that `drop_last` drops."""
     return planner._timeline.at(step).stream.size
+
+
+def exclusions_of(planner: Planner) -> tuple[tuple[int, Mapping[str, Indices]], ...]:
+    return tuple((each.at_step, each.exclude) for each in planner._timeline.amendments if each.exclude)
 
 
 def describe_settings(planner: Planner | None) -> Description:

@@ -62,8 +62,8 @@ class Stock:
         if history.start.settings.get("planner"):
             raise CheckpointMismatch("The checkpoint was saved by a loader without a planner, so it holds no plan.")
         try:
-            amendments = [self._amendment(*pair) for pair in itertools.pairwise(history.all)]
-            timeline = Timeline.of(self._settings(history.start, seed), *amendments)
+            settings = self._settings(history.start, seed)
+            timeline = Timeline.of(settings, *itertools.starmap(self._amendment, itertools.pairwise(history.all)))
         except CheckpointMismatch:
             raise
         except (TypeError, ValueError) as error:

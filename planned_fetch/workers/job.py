@@ -171,6 +171,8 @@ class Job:
         for number in range(_MAX_SUBSTITUTES if may_replace else 0):
             distance = hash_of(int(self._calls.key_hashes[position]), Purpose.SUBSTITUTE, number) % (length - 1)
             index = (own_index + 1 + distance) % length
+            if self._recipe.is_excluded("" if keys.sources is None else keys.sources[position], index, self.task.step):
+                continue
             (substitute,) = self._routes([position], [index])
             self._calls.substitutes[position] = index
             if self._attempt(substitute, desk) is None:

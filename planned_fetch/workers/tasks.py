@@ -1,13 +1,13 @@
 """What passes between the scheduler and an executor."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import attrs
 import numpy as np
 
-from planned_fetch.planning.keys import SampleKey
+from planned_fetch.planning.keys import Indices, SampleKey
 from planned_fetch.planning.units import Units
 from planned_fetch.sources.forecast import Forecast
 
@@ -33,6 +33,12 @@ class Recipe:
     replaces_errors: bool
     # Only for a dataset with sources that can use it, since a planner may be bulky.
     forecast: Forecast | None = None
+    # The steps from which samples are excluded, and their indices by source.
+    exclusions: tuple[tuple[int, Mapping[str, Indices]], ...] = ()
+
+    def is_excluded(self, source: str, index: int, step: int | None) -> bool:
+        in_force = (by_source for at_step, by_source in self.exclusions if step is None or at_step <= step)
+        return any(index in by_source.get(source, ()) for by_source in in_force)
 
     def require_same_length(self) -> None:
         if len(self.dataset) != self.length:
