@@ -47,8 +47,11 @@ class Blocks:
         self.starts = np.array([0, *itertools.accumulate(part.length for part in self.parts)], np.int64)
         # Once every block is held, columns of the whole table. The blocks are then views of these.
         self.whole: Mapping[str, Column] = {}
+        # Now, since pickling a type may rename its inner fields.
+        self._fields = [(name, str(storage.schema.field(name).type)) for name in columns]
         self._keys: dict[int, str] = {}
         self._may_join = [True]
+        self._last_seen_missing = 0
         self.remembered_keys: frozenset[str] = frozenset()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -77,8 +80,7 @@ class Blocks:
     def key_of(self, number: int) -> str:
         if number not in self._keys:
             part = self.parts[number]
-            fields = [(name, str(self.storage.schema.field(name).type)) for name in self.columns]
-            self._keys[number] = key_of(self.storage.block_key(part.block), fields, part.passing)
+            self._keys[number] = key_of(self.storage.block_key(part.block), self._fields, part.passing)
         return self._keys[number]
 
     def numbers_of(self, rows: Indices) -> Indices:
@@ -115,8 +117,12 @@ class Blocks:
 
     def join_if_all_are_held(self) -> None:
         """One array a column lets a batch be gathered in one go. No block is evicted from then on."""
-        if not self._may_join or not all(self.key_of(number) in self.cache for number in range(len(self))):
+        if not self._may_join or self.key_of(self._last_seen_missing) not in self.cache:
             return
+        for number in range(len(self)):
+            if self.key_of(number) not in self.cache:
+                self._last_seen_missing = number
+                return
         # Only one thread gets the permit, and no lock can be left held by a fork.
         try:
             self._may_join.pop()
