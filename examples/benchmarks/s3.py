@@ -21,30 +21,33 @@ from tests.s3.proxy import Proxy
 from tests.s3.server import HOW_TO_INSTALL, Server, catalog_options, find_weed
 
 DELAY_S = 0.03
-# Far less than the images take, so that every epoch fetches them all again.
-CACHE_BYTES = 2**27
+# With less room to read ahead, fewer images are neighbours, and nearly each takes a request.
+SMALL_CACHE_BYTES = 2**27
 WINDOW_BLOCKS = 2
 
 
-def dataset_of(table, cache_dir):
+def dataset_of(table, **cache):
     return PaimonWindows(
         table,
         columns=[*FRAME_OFFSETS, "image"],
         frame_offsets=FRAME_OFFSETS,
         boundary="pad",
         column_transforms={"image": decode},
-        cache_bytes=CACHE_BYTES,
-        cache_dir=cache_dir,
+        **cache,
     )
 
 
-def from_an_empty_cache(table, has_cache_dir, num_workers):
+def without_a_cache_dir(table, num_workers):
+    yield from ours(dataset_of(table), BATCH_SIZE, num_workers=num_workers)
+
+
+def from_an_empty_cache_dir(table, num_workers, **cache):
     with tempfile.TemporaryDirectory(prefix="planned-fetch-benchmark-") as folder:
-        yield from ours(dataset_of(table, folder if has_cache_dir else None), BATCH_SIZE, num_workers=num_workers)
+        yield from ours(dataset_of(table, cache_dir=folder, **cache), BATCH_SIZE, num_workers=num_workers)
 
 
 def report_resume(table, proxy, table_bytes):
-    dataset = dataset_of(table, None)
+    dataset = dataset_of(table, cache_bytes=SMALL_CACHE_BYTES)
     planner = Planner(dataset, global_batch_size=BATCH_SIZE, shuffle=BlockShuffle(window_blocks=WINDOW_BLOCKS))
     with PlannedSampleLoader(dataset, planner) as loader:
         loader.seek(planner.steps_per_epoch // 2)
@@ -68,10 +71,12 @@ def main(arguments):
         table_bytes = sum(path.stat().st_size for path in warehouse.rglob("*") if path.is_file())
         catalog = CatalogFactory.create(catalog_options(proxy.endpoint, server.upload(warehouse, "warehouse")))
         remote = catalog.get_table("default.frames")
+        two_workers, small_cache = grid(num_workers=[2]), grid(num_workers=[2], cache_bytes=[SMALL_CACHE_BYTES])
         contenders = {
-            OURS: (partial(from_an_empty_cache, remote, True), grid(num_workers=[2])),
-            "on S3 without cache_dir": (partial(from_an_empty_cache, remote, False), grid(num_workers=[2])),
-            "on the local disk": (partial(from_an_empty_cache, local, False), grid(num_workers=[2])),
+            OURS: (partial(from_an_empty_cache_dir, remote), two_workers),
+            "on the local disk": (partial(without_a_cache_dir, local), two_workers),
+            "on S3, with a small cache_dir": (partial(from_an_empty_cache_dir, remote), small_cache),
+            "on S3, without a cache_dir": (partial(without_a_cache_dir, remote), two_workers),
         }
         compare(f"frames on S3, {DELAY_S * 1000:.0f} ms a request", contenders, BATCH_SIZE, arguments)
         report_resume(remote, proxy, table_bytes)

@@ -3,7 +3,7 @@ import uuid
 import pytest
 
 from tests.s3.proxy import Proxy
-from tests.s3.server import HOW_TO_INSTALL, Server, find_weed
+from tests.s3.server import HOW_TO_INSTALL, Server, catalog_options, find_weed
 
 
 @pytest.fixture(scope="package")
@@ -25,3 +25,12 @@ def upload(server, tmp_path):
     """Copies `tmp_path` to the server, and returns its URL."""
     prefix = uuid.uuid4().hex
     return lambda: server.upload(tmp_path, prefix)
+
+
+@pytest.fixture
+def remote_table(proxy, upload):
+    """Copies the Paimon table in `tmp_path` to the server, and opens it there."""
+    # Not at the top, since the tests of Parquet files also run without pypaimon.
+    from tests.paimon_tables import NAME, CatalogFactory
+
+    return lambda: CatalogFactory.create(catalog_options(proxy.endpoint, upload())).get_table(NAME)

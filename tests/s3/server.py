@@ -87,6 +87,7 @@ class Server:
 
     def upload(self, folder, prefix):
         """The URL of a copy of a local folder."""
+        self._await_writing()
         remote = filesystem(self.endpoint)
         for path in Path(folder).rglob("*"):
             if path.is_file():
@@ -95,14 +96,16 @@ class Server:
         return f"s3://{BUCKET}/{prefix}"
 
     def _await_writing(self):
+        """For some 15 s after a start, it takes no more than one write."""
         once = pyarrow.fs.AwsStandardS3RetryStrategy(max_attempts=1)
         remote = filesystem(self.endpoint, allow_bucket_creation=True, retry_strategy=once)
         deadline = time.monotonic() + _START_S
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
                 remote.create_dir(BUCKET)
-                with remote.open_output_stream(f"{BUCKET}/.ready") as file:
-                    file.write(b"ready")
+                for _ in range(2):
+                    with remote.open_output_stream(f"{BUCKET}/.ready") as file:
+                        file.write(b"ready")
                 return
             time.sleep(0.1)
         raise RuntimeError(f"SeaweedFS did not start:\n{(self._folder / 'log').read_text()[-3000:]}")

@@ -1,7 +1,9 @@
 """What the manifests alone say of a block: what names its rows, and about how large they are."""
 
 import hashlib
+import json
 from collections.abc import Sequence
+from typing import Any
 
 import pyarrow as pa
 
@@ -23,6 +25,14 @@ def key_of(block: Block, reading: str) -> str:
         for file, deletions in library.with_deletions(block.split)
     ]
     return hashlib.sha256(repr((reading, block.split.raw_convertible, block.rows, files)).encode()).hexdigest()[:32]
+
+
+def schema_text(table: Any) -> str:
+    """The fields with their ids, the keys, and the options, which hold the rules of a merge."""
+    schema = table.table_schema
+    fields = [field.to_dict() for field in schema.fields]
+    options = {name: value for name, value in schema.options.items() if not name.startswith("scan.")}
+    return json.dumps([fields, schema.partition_keys, schema.primary_keys, options], sort_keys=True, default=str)
 
 
 def estimated_bytes(schema: pa.Schema, block: Block, columns: Sequence[str]) -> float:

@@ -1,6 +1,5 @@
 """All that we import from pypaimon, or use of its private parts."""
 
-import json
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -96,14 +95,6 @@ def require_known_merge(table: Any) -> None:
 
 def arrow_schema(fields: Sequence[Any]) -> pa.Schema:
     return PyarrowFieldParser.from_paimon_schema(fields)
-
-
-def schema_text(table: Any) -> str:
-    """The fields with their ids, the keys, and the options, which hold the rules of a merge."""
-    schema = table.table_schema
-    fields = [field.to_dict() for field in schema.fields]
-    options = {name: value for name, value in schema.options.items() if not name.startswith("scan.")}
-    return json.dumps([fields, schema.partition_keys, schema.primary_keys, options], sort_keys=True, default=str)
 
 
 def arrow_type(kind: Any) -> pa.DataType:

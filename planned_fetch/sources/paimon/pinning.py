@@ -9,6 +9,7 @@ import pyarrow as pa
 from planned_fetch.arguments import integer_in
 from planned_fetch.sources.paimon import library, refusals
 from planned_fetch.sources.paimon.predicates import condition_from
+from planned_fetch.sources.remote.faults import naming_refusals
 from planned_fetch.sources.tables.conditions import Condition
 
 
@@ -52,7 +53,8 @@ class Pin:
 def pin(table: Any, snapshot_id: int | None, tag: str | None, schema_id: int | None) -> Pin:
     table = library.plain_table(table)
     refusals.require_one_snapshot(table)
-    snapshot, schema = resolve(table, snapshot_id, tag, schema_id)
+    with naming_refusals(table.table_path):
+        snapshot, schema = resolve(table, snapshot_id, tag, schema_id)
     pinned = library.pinned_table(table, snapshot, schema)
     refusals.require_known_merge(pinned)
     if tag is None and snapshot_id is None:

@@ -23,6 +23,7 @@ from planned_fetch.sources.paimon.fetching import Fetcher
 from planned_fetch.sources.paimon.payloads import Payloads, stored_bytes
 from planned_fetch.sources.paimon.pinning import Pin
 from planned_fetch.sources.paimon.row_groups import Block
+from planned_fetch.sources.remote.faults import naming_refusals
 from planned_fetch.sources.tables.blobs import ByteRange
 from planned_fetch.sources.tables.growth import refusal
 from planned_fetch.sources.tables.progress import mapped
@@ -39,7 +40,8 @@ class Snapshot:
         """`columns` are all that will be read, and `restrictions` what the catalog puts on them."""
         self._pin, self._columns, self._restrictions, self._parallelism = pin, columns, restrictions, parallelism
         self.identity = describe_snapshot(pin.snapshot, pin.table.table_schema.id)
-        splits = self._planned_splits()
+        with naming_refusals(pin.table.table_path):
+            splits = self._planned_splits()
         if pin.hides_uncompacted and (hidden := records_awaiting_compaction(splits)):
             splits, self.identity = only_compacted(splits), self.identity.including(files="compacted")
             warnings.warn(
@@ -66,7 +68,7 @@ class Snapshot:
         if (rules := self._restrictions) is not None:
             text = canonical([rules.filter or [], rules.column_masking or {}])
             self.identity = self.identity.including(masks=digest(text))
-        self._reading = canonical([library.schema_text(pin.table), self.identity.get("masks")])
+        self._reading = canonical([contents.schema_text(pin.table), self.identity.get("masks")])
         self.schema = pin.schema
         self.blob_columns = pin.blob_columns
         self.video_columns = frozenset(pin.table.options.video_frame_fields())

@@ -15,8 +15,8 @@ from planned_fetch.sources.remote.client import Client
 from planned_fetch.sources.remote.faults import is_past_the_end
 from planned_fetch.sources.tables.blobs import ByteRange, complete, spans_of
 
-# With many requests in flight their latency is hidden, and one costs about the work of receiving this much.
-_MAX_GAP_BYTES = 2**16
+# Latency is hidden by the other requests in flight. But one takes more work than to receive this much.
+_MAX_GAP_BYTES = 2**17
 # Arrow reads across gaps of this size between columns, so they must be held too.
 _MAX_HELD_GAP_BYTES = 2**13
 # Beyond this, two requests at once are quicker than one.
@@ -138,6 +138,8 @@ class _Handle:
         except OSError as error:
             if is_past_the_end(error):
                 return b""
+            # Arrow loses the cause of an error whose text is longer than the read. Opening the file again shows it.
+            self.forget()
             raise
         meter.add(bytes_read=len(data))
         return data

@@ -14,6 +14,7 @@ from planned_fetch.sources.video.frames import Pixels, ReadRanges
 from planned_fetch.sources.video.timeline import Timeline, timeline_of
 
 _READ_BYTES = 2**17
+_MAX_READ_BYTES = 2**22
 
 
 class Decoder:
@@ -143,13 +144,18 @@ class _RangeFile:
         self._whole = whole
         self._read_ranges = read_ranges
         self._position = 0
+        # What was read last, where it begins, and where the reads without a jump between them began.
+        self._data, self._data_start, self._streak_start = b"", 0, 0
 
     def read(self, size: int) -> bytes:
         size = min(size, self._whole.length - self._position)
         if size <= 0:
             return b""
-        [data] = self._read_ranges([ByteRange(self._whole.path, self._whole.offset + self._position, size)])
-        self._position += size
+        if not 0 <= self._position - self._data_start < len(self._data):
+            self._fill(size)
+        start = self._position - self._data_start
+        data = self._data[start : start + size]
+        self._position += len(data)
         return data
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
@@ -158,3 +164,11 @@ class _RangeFile:
 
     def tell(self) -> int:
         return self._position
+
+    def _fill(self, size: int) -> None:
+        """Reads grow while they follow each other, so that to go through a remote video takes few requests."""
+        if self._position != self._data_start + len(self._data):
+            self._streak_start = self._position
+        ahead = min(self._position - self._streak_start, _MAX_READ_BYTES, self._whole.length - self._position)
+        wanted = ByteRange(self._whole.path, self._whole.offset + self._position, max(size, ahead))
+        [self._data], self._data_start = self._read_ranges([wanted]), self._position

@@ -1,0 +1,91 @@
+"""Merging, holding and retrying reads. Local files stand in for remote ones."""
+
+import functools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pyarrow.fs import LocalFileSystem
+
+from planned_fetch.sources.meter import Meter
+from planned_fetch.sources.remote import client, files
+from planned_fetch.sources.remote.client import Client
+from planned_fetch.sources.tables.blobs import ByteRange
+
+CONTENT = {"a": bytes(range(200)), "b": bytes(range(255, 55, -1))}
+RANGES = st.lists(st.builds(ByteRange, st.sampled_from("ab"), st.integers(0, 150), st.integers(0, 50)), max_size=8)
+
+
+def locate(folder, name):
+    return LocalFileSystem(), str(folder / name)
+
+
+@pytest.fixture
+def remote(tmp_path, monkeypatch):
+    for name, data in CONTENT.items():
+        (tmp_path / name).write_bytes(data)
+    for name, size in {"_MAX_GAP_BYTES": 10, "_MAX_HELD_GAP_BYTES": 3, "_MAX_REQUEST_BYTES": 30}.items():
+        monkeypatch.setattr(files, name, size)
+    return files.RemoteFiles(Client(functools.partial(locate, tmp_path), 4, Meter()))
+
+
+def failing(*errors):
+    """A request that succeeds after these errors."""
+    left = list(errors)
+
+    def request(system, place):
+        if left:
+            raise left.pop(0)
+        return place
+
+    return "a", request
+
+
+@given(wanted=RANGES, held=RANGES, also_held=RANGES)
+def test_any_ranges_have_their_bytes_whatever_is_held(remote, wanted, held, also_held):
+    expected = [CONTENT[path][offset : offset + length] for path, offset, length in wanted]
+    assert remote.read(wanted) == expected
+    with remote.holding(held), remote.holding(also_held):
+        assert list(map(remote.read_held, wanted)) == expected
+        before = remote.client.meter.total()
+        list(map(remote.read_held, held + also_held))
+        assert remote.client.meter.total() == before
+
+
+def test_a_file_that_is_too_short_is_an_error_until_it_is_restored(remote, tmp_path):
+    (tmp_path / "a").write_bytes(b"xy")
+    for offset, found in [(0, 2), (5, 0)]:
+        with pytest.raises(ValueError, match=rf"gave {found} bytes .* truncated"):
+            remote.read([ByteRange("a", offset, 3)])
+    (tmp_path / "a").write_bytes(CONTENT["a"])
+    assert remote.read([ByteRange("a", 5, 3)]) == [CONTENT["a"][5:8]]
+
+
+@pytest.mark.parametrize(
+    ("code", "fault"),
+    [
+        ("NETWORK_CONNECTION", None),
+        ("SLOW_DOWN", None),
+        ("UNKNOWN (HTTP status 429)", None),
+        ("UNKNOWN (HTTP status 502)", None),
+        ("SIGNATURE_DOES_NOT_MATCH", PermissionError),
+        ("INVALID_ACCESS_KEY_ID", PermissionError),
+        ("UNKNOWN (HTTP status 301)", PermissionError),
+        ("NO_SUCH_KEY", FileNotFoundError),
+    ],
+)
+def test_only_a_passing_fault_is_tried_again(remote, tmp_path, code, fault):
+    requests = [failing(), failing(OSError(f"AWS Error {code} during GetObject operation: the key hunter2"))]
+    if fault is None:
+        assert remote.client.ask(requests) == [str(tmp_path / "a")] * 2
+        return
+    with pytest.raises(fault) as caught:
+        remote.client.ask(requests)
+    assert "hunter2" not in str(caught.value)
+    assert caught.value.__suppress_context__
+
+
+def test_patience_ends(remote, monkeypatch):
+    monkeypatch.setattr(client, "PATIENCE_S", 0)
+    with pytest.raises(ConnectionError, match=r"Requests for a have failed.* no route"):
+        remote.client.ask([failing(OSError("no route"))])
