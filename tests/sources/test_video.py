@@ -161,7 +161,7 @@ def test_a_damaged_video_is_an_error(tmp_path, damage):
     path = next(tmp_path.rglob("*.video"))
     middle = len(video) // 2
     if damage == "truncated":
-        dataset._table._cache.get(0, dataset._table._decode_block)
+        dataset._table.blocks.cache.get(dataset._table.blocks.parcel(0))
         os.truncate(path, middle)
     else:
         data = path.read_bytes()
