@@ -10,12 +10,14 @@ import torch
 from torch.utils import data
 
 from planned_fetch.arguments import MAX_INT64, integer_in
-from planned_fetch.checkpoint.state import Checkpoint
+from planned_fetch.checkpoint.state import Checkpoint, CheckpointMismatch
 from planned_fetch.identity.datasets import length_of
 from planned_fetch.integrations.distributed import draw_seed
+from planned_fetch.integrations.epochs import amended_steps
 from planned_fetch.integrations.samplers import AlsoSetsEpoch, Translation, translate
 from planned_fetch.loader.loader import PlannedSampleLoader
 from planned_fetch.loader.meeting import can_meet, hear_leader
+from planned_fetch.loader.options import pack_collator
 from planned_fetch.loader.ranks import Ranks, whole_job
 from planned_fetch.planning.fitting import replanned, settings_at
 from planned_fetch.planning.inputs.blocks import BlockShuffle
@@ -83,7 +85,8 @@ class DataLoader(PlannedSampleLoader, Generic[_Sample]):
         ranks = Ranks.checked(rank, world_size, process_group, replication)
 
         self.batch_size = None if batch_size is None else integer_in(batch_size, "batch_size", 1)
-        self.collate_fn = collate_fn or (data.default_convert if batch_size is None else data.default_collate)
+        stock_fn = data.default_convert if batch_size is None else data.default_collate
+        self.collate_fn = collate_fn or (batch_size and pack_collator(dataset)) or stock_fn
         self.drop_last, self.generator, self.pin_memory = bool(drop_last), generator, pin_memory
         self.num_workers, self.timeout = num_workers, timeout
         self.prefetch_factor, self.persistent_workers = prefetch_factor, persistent_workers
@@ -161,14 +164,30 @@ class DataLoader(PlannedSampleLoader, Generic[_Sample]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """As for `PlannedSampleLoader`, but a loader that was given no seed adopts the checkpoint's."""
-        self._run.restore(Checkpoint.from_state(state), takes_seed=not self._has_seed)
+        saved = Checkpoint.from_state(state)
+        try:
+            self._run.restore(saved, takes_seed=not self._has_seed)
+        except CheckpointMismatch as error:
+            if "planner" not in str(error):
+                raise
+            raise CheckpointMismatch(f"{error}\n{self._remedy_without_planner()}") from None
         self._run.seed_is_free = False
+
+    def _remedy_without_planner(self) -> str:
+        factors = f"{self.batch_size or 1} * {self._run.micro_batches} * {self._run.ranks.resolve().world_size}"
+        return (
+            "A DataLoader makes its own planner from its arguments, with a global_batch_size of batch_size * "
+            f'micro_batches * ranks, now {factors}. With on_mismatch="amend" it takes over a checkpoint\'s amendments '
+            "and goes on at its own batch size. To call amend() yourself, use a PlannedSampleLoader."
+        )
 
     def _shard(self, ranks: Ranks) -> None:
         super()._shard(ranks)
         global_batch_size = self._step_size * self._run.ranks.resolve().world_size
         planner = self._run.required_planner()
         if settings_at(planner, MAX_INT64).global_batch_size != global_batch_size:
+            if amended_steps(self):
+                raise RuntimeError("The loader was sharded after its position was restored. Shard it first.")
             self._run.replan(replanned(planner, global_batch_size=global_batch_size))
         self._awaits_ranks = False
         self._take_leaders_seed()

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from planned_fetch.integrations.epochs import units_in
 from planned_fetch.loader.loader import PlannedSampleLoader
 from planned_fetch.loader.ranks import has_process_group
-from planned_fetch.planning.fitting import settings_at, units_per_epoch
 from planned_fetch.planning.keys import Indices
 from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.units import Units
@@ -31,10 +31,9 @@ def gather_results(loader: PlannedSampleLoader, results: Iterable[tuple[StepPlan
     sources = None if keys.sources is None else np.unique(keys.sources, return_inverse=True)[1]
     fields = [field for field in (sources, keys.indices, keys.draws, keys.pieces) if field is not None]
     order = np.unique(np.stack(fields, axis=1), axis=0, return_index=True)[1]
-    planner, step = loader._run.required_planner(), max(loader.step - 1, 0)
-    in_steps = len(planner.steps(planner.plan(step).epoch)) * settings_at(planner, step).global_batch_size
+    epoch = loader._run.required_planner().plan(max(loader.step - 1, 0)).epoch
     found = len(order) if keys.opens is None else np.count_nonzero(keys.opens[order])
-    if found < (expected := min(units_per_epoch(planner, step), in_steps)):
+    if found < (expected := units_in(loader, epoch)):
         units = "samples" if keys.opens is None else "packs"
         warnings.warn(f"The results are those of only {found} of an epoch's {expected} {units}.", stacklevel=2)
     return _joined(list(values), order)

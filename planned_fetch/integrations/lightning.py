@@ -4,14 +4,21 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import attrs
-
 from planned_fetch.checkpoint.state import CheckpointMismatch
+from planned_fetch.integrations.epochs import amended_steps, batches_delivered_in, batches_in, steps_of
 from planned_fetch.loader.loader import PlannedSampleLoader
 from planned_fetch.loader.ranks import Ranks
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
+
+    from planned_fetch.integrations.lightning_counters import (
+        Place,
+        batches_processed,
+        next_place,
+        set_counters,
+        set_epoch_length,
+    )
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"The Lightning integration needs {error.name}: pip install 'planned-fetch[lightning]'.", name=error.name
@@ -20,15 +27,6 @@ except ModuleNotFoundError as error:
 __all__ = ["PlannedLoading"]
 
 _CHECKPOINT_KEY = "planned_fetch"
-
-
-@attrs.frozen
-class _Place:
-    """A training batch: its epoch, its number in that epoch, and its number in the whole run."""
-
-    epoch: int
-    batch: int
-    total: int
 
 
 class PlannedLoading(Callback):
@@ -41,47 +39,37 @@ class PlannedLoading(Callback):
     def __init__(self) -> None:
         self._loader: PlannedSampleLoader | None = None
         # The batch most recently begun, or else the first to come.
-        self._place = _Place(0, 0, 0)
-        # From a checkpoint, until Lightning asks for the training loader.
+        self._place = Place(0, 0, 0)
+        # The first batch of this epoch, or the one that it was resumed at.
+        self._start = self._place
+        # From a checkpoint, until Lightning has the training loader.
         self._saved: dict[str, Any] | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        strategy = trainer.strategy
-        # No callback hook sees a loader before Lightning takes its length, which sharding changes.
-        stock = functools.partial(type(strategy).process_dataloader, strategy)
-        vars(strategy)["process_dataloader"] = functools.partial(self._process, trainer, stock)
+        # No callback hook sees a loader before Lightning takes its length, which sharding and amendments change.
+        strategy, fit_loop = trainer.strategy, trainer.fit_loop
+        process = functools.partial(type(strategy).process_dataloader, strategy)
+        vars(strategy)["process_dataloader"] = functools.partial(_sharded, trainer, process)
         if stage == "fit":
+            vars(fit_loop)["setup_data"] = functools.partial(self._set_up_epoch, trainer)
             self._loader, self._saved = None, None
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.train_dataloader is not self._loader:
-            raise TypeError(
-                f"PlannedLoading trains on one planned_fetch loader, not on {type(trainer.train_dataloader)}. "
-                "Use planned_fetch.DataLoader, and join several datasets with ConcatDataset."
-            )
-
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._place = _Place(trainer.current_epoch, 0, _batches_processed(trainer))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         assert self._loader is not None
-        delivered = _batches_delivered(self._loader)
-        if delivered != (expected := trainer.current_epoch * len(self._loader) + batch_idx + 1):
+        if (delivered := batches_delivered_in(self._loader, trainer.current_epoch)) != batch_idx + 1:
             raise RuntimeError(
-                f"Lightning has counted {expected} batches, but the loader has delivered {delivered}, so samples "
-                "would be skipped or repeated. Let only Lightning iterate and move the training loader, and give "
-                "training_step a batch, not a dataloader_iter."
+                f"Lightning has counted {batch_idx + 1} batches of this epoch, but the loader has delivered "
+                f"{delivered}, so samples would be skipped or repeated. Let only Lightning iterate and move the "
+                "training loader, and give training_step a batch, not a dataloader_iter."
             )
-        self._place = _Place(trainer.current_epoch, batch_idx, _batches_processed(trainer))
+        self._place = Place(trainer.current_epoch, batch_idx, batches_processed(trainer))
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._saved is not None:
             checkpoint[_CHECKPOINT_KEY] = self._saved
         elif self._loader is not None:
-            run, place = self._loader._run, self._first_untrained(trainer, self._loader)
-            step = run.required_planner().steps(place.epoch)[place.batch // run.micro_batches]
-            state = self._loader.state_dict() | {"step": step, "epoch": place.epoch}
-            checkpoint[_CHECKPOINT_KEY] = {"loader": state, "total_batches": place.total}
+            place = self._first_untrained(trainer, self._loader)
+            checkpoint[_CHECKPOINT_KEY] = {"loader": _state_at(self._loader, place), "total_batches": place.total}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":
@@ -114,44 +102,64 @@ class PlannedLoading(Callback):
     on_test_batch_start = on_validation_batch_start
     on_test_batch_end = on_validation_batch_end
 
-    def _process(self, trainer: Trainer, stock: Callable[[Any], Any], loader: Any) -> Any:
-        if not isinstance(loader, PlannedSampleLoader):
-            return stock(loader)
-        if trainer._accelerator_connector.use_distributed_sampler:
-            ranks = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-            loader._shard(Ranks(rank=ranks["rank"], world_size=ranks["num_replicas"]))
-        if trainer.training:
-            _require_exact_settings(trainer, loader)
-            self._loader = loader
-            if self._saved is not None:
-                _set_counters(trainer, _restored(loader, self._saved))
-                self._saved = None
-            batch = trainer.fit_loop.epoch_loop.batch_progress.current.completed if trainer.fit_loop.restarting else 0
-            self._place = _Place(trainer.current_epoch, batch, _batches_processed(trainer))
-        return stock(loader)
+    def _set_up_epoch(self, trainer: Trainer) -> None:
+        """In place of the fit loop's `setup_data`, which runs when fitting begins and before every epoch."""
+        type(trainer.fit_loop).setup_data(trainer.fit_loop)
+        loader = trainer.train_dataloader
+        # `estimated_stepping_batches` gets here before a checkpoint's counters are restored, which would undo ours.
+        if loader is None or trainer._checkpoint_connector._loaded_checkpoint:
+            return
+        _require_exact_settings(trainer, loader)
+        if self._saved is not None:
+            loader.load_state_dict(self._saved["loader"])
+            batch = batches_delivered_in(loader, loader.epoch)
+            set_counters(trainer, Place(loader.epoch, batch, self._saved["total_batches"]))
+        elif self._loader not in (None, loader) and loader._run.amends_to_fit:
+            # A reloaded loader knows nothing of the amendments that the one before it made.
+            loader.load_state_dict(_state_at(self._loader, next_place(trainer)))
+        self._loader, self._saved = loader, None
+        self._start = self._place = next_place(trainer)
+        loader.set_epoch(self._place.epoch)
+        set_epoch_length(trainer, len(loader))
 
-    def _first_untrained(self, trainer: Trainer, loader: PlannedSampleLoader) -> _Place:
+    def _first_untrained(self, trainer: Trainer, loader: PlannedSampleLoader) -> Place:
         """No checkpoint holds accumulated gradients, so the batches since the last optimizer step come again."""
-        place, total = self._place, _batches_processed(trainer)
+        place, total = self._place, batches_processed(trainer)
         done = place.batch + total - place.total
         # `is_last_batch` is true from the moment that batch is fetched until the next epoch is under way.
-        is_all_trained = done > place.batch and _batches_delivered(loader) == place.epoch * len(loader) + done
-        if done == len(loader) or (trainer.is_last_batch and is_all_trained):
-            return _Place(place.epoch + 1, 0, total)
-        unapplied = done % max(trainer.accumulate_grad_batches, loader._run.micro_batches)
-        return _Place(place.epoch, done - unapplied, total - unapplied)
+        is_all_trained = done > place.batch and batches_delivered_in(loader, place.epoch) == done
+        if done == batches_in(loader, place.epoch) or (trainer.is_last_batch and is_all_trained):
+            return Place(place.epoch + 1, 0, total)
+        accumulated = max(trainer.accumulate_grad_batches, loader._run.micro_batches)
+        unapplied = min(done % accumulated, done - self._start.batch)
+        return Place(place.epoch, done - unapplied, total - unapplied)
 
 
-def _batches_delivered(loader: PlannedSampleLoader) -> int:
-    return loader.step * loader._run.micro_batches + loader._run.cursor.micro_batches_done
+def _sharded(trainer: Trainer, stock: Callable[[Any], Any], loader: Any) -> Any:
+    if not isinstance(loader, PlannedSampleLoader):
+        return stock(loader)
+    if trainer._accelerator_connector.use_distributed_sampler:
+        ranks = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        loader._shard(Ranks(rank=ranks["rank"], world_size=ranks["num_replicas"]))
+    if not trainer.training and (any(amended_steps(loader)) or batches_in(loader, 0) != batches_in(loader, 1)):
+        raise ValueError(
+            "Lightning takes an evaluation loader's length once, but amendments can give this one's epochs "
+            "different lengths. Evaluate with a planner that has none, over a Subset if need be."
+        )
+    return stock(loader)
 
 
-def _batches_processed(trainer: Trainer) -> int:
-    total: Any = trainer.fit_loop.epoch_loop.batch_progress.total
-    return int(total.processed)
+def _state_at(loader: PlannedSampleLoader, place: Place) -> dict[str, Any]:
+    step = steps_of(loader, place.epoch).start + place.batch // loader._run.micro_batches
+    return loader.state_dict() | {"step": step, "epoch": place.epoch}
 
 
-def _require_exact_settings(trainer: Trainer, loader: PlannedSampleLoader) -> None:
+def _require_exact_settings(trainer: Trainer, loader: Any) -> None:
+    if not isinstance(loader, PlannedSampleLoader):
+        raise TypeError(
+            f"PlannedLoading trains on one planned_fetch loader, not on {type(loader)}. "
+            "Use planned_fetch.DataLoader, and join several datasets with Mixture or ConcatDataset."
+        )
     micro_batches, accumulated = loader._run.micro_batches, trainer.accumulate_grad_batches
     if trainer.lightning_module.automatic_optimization and accumulated % micro_batches:
         raise ValueError(
@@ -163,29 +171,3 @@ def _require_exact_settings(trainer: Trainer, loader: PlannedSampleLoader) -> No
             "With reload_dataloaders_every_n_epochs, each new DataLoader would draw a seed that a resumed run "
             "cannot draw again. Pass seed= to it."
         )
-
-
-def _restored(loader: PlannedSampleLoader, saved: dict[str, Any]) -> _Place:
-    loader.load_state_dict(saved["loader"])
-    steps_done = loader.step - loader._run.required_planner().steps(loader.epoch).start
-    return _Place(loader.epoch, steps_done * loader._run.micro_batches, saved["total_batches"])
-
-
-def _set_counters(trainer: Trainer, place: _Place) -> None:
-    """To what they are in an uninterrupted run, just before the batch at `place`."""
-    fit_loop = trainer.fit_loop
-    epoch_loop = fit_loop.epoch_loop
-    if place.total == _batches_processed(trainer) > epoch_loop.batch_progress.total.completed:
-        # Saved in on_train_batch_end, before the loggers' step was counted.
-        epoch_loop._batches_that_stepped += 1
-    epochs = _counts(begun=place.epoch + (place.batch > 0), ended=place.epoch)
-    fit_loop.epoch_progress.load_state_dict({"total": epochs, "current": epochs})
-    total, current = _counts(begun=place.total, ended=place.total), _counts(begun=place.batch, ended=place.batch)
-    epoch_loop.batch_progress.load_state_dict({"total": total, "current": current, "is_last_batch": False})
-    # Or a validation that was interrupted would be cut short when it next runs.
-    epoch_loop.val_loop.batch_progress.reset()
-    fit_loop.restarting = True
-
-
-def _counts(*, begun: int, ended: int) -> dict[str, int]:
-    return {"ready": begun, "started": begun, "processed": ended, "completed": ended}

@@ -2,22 +2,26 @@
 
 import contextlib
 import functools
-import sys
+import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
 from torch.utils.data import IterableDataset
 
 from planned_fetch.checkpoint.state import CheckpointMismatch
-from planned_fetch.integrations.data_loader import DataLoader
+from planned_fetch.integrations.epochs import Updates, batches_delivered_in, batches_in, steps_of
 from planned_fetch.loader.loader import PlannedSampleLoader
+from planned_fetch.loader.options import is_chosen
 from planned_fetch.planning.plan import StepPlan
 
 try:
-    from transformers import Trainer
+    from transformers import Trainer, TrainerState
+    from transformers.trainer import TRAINER_STATE_NAME
 
-    from planned_fetch.integrations.accelerate import PreparedLoader, full_batch_size
+    from planned_fetch.integrations.accelerate import PreparedLoader
+    from planned_fetch.integrations.transformers_loaders import prepared_loader
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"The Transformers integration needs {error.name}: pip install 'planned-fetch[transformers]'.", name=error.name
@@ -32,6 +36,7 @@ _IGNORED_LABEL = -100
 class PlannedTrainer(Trainer):
     """A `Trainer` whose datasets are read by planned loaders. A ready loader may stand in for any dataset.
 
+    With `on_mismatch="amend"`, a checkpoint of another global batch size is gone on from, and not refused.
     To combine it with another subclass, put it first: `class Mine(PlannedTrainer, Seq2SeqTrainer)`.
     """
 
@@ -41,6 +46,13 @@ class PlannedTrainer(Trainer):
     # The loader's position before and after it gave those batches, under the `global_step` that each belongs to.
     # The loader itself may have moved since, if a callback or an evaluation has iterated it.
     _positions: dict[int, dict[str, int]]
+    _checkpoint: str | None = None
+    # The epoch that a resumed run begins with, and the batches of it that are done.
+    _resumed_at: tuple[int, int] | None = None
+
+    def __init__(self, *arguments: Any, on_mismatch: Literal["raise", "amend"] = "raise", **keywords: Any) -> None:
+        self._amends_to_fit = is_chosen(on_mismatch, "on_mismatch", "amend")
+        super().__init__(*arguments, **keywords)
 
     def _get_dataloader(
         self,
@@ -53,42 +65,11 @@ class PlannedTrainer(Trainer):
     ) -> Any:
         if isinstance(dataset, IterableDataset) and not is_training:
             return super()._get_dataloader(dataset, description, batch_size, sampler_fn, is_training, dataloader_key)
-        if isinstance(dataset, PlannedSampleLoader):
-            loader = dataset
-        else:
-            loader = self._loader_for(dataset, description, batch_size, is_training)
-        accumulated = self.args.gradient_accumulation_steps
-        prepared = PreparedLoader(self.accelerator, loader, accumulated, evaluation=not is_training)
-        if not is_training and (found := full_batch_size(loader)) != batch_size:
-            raise ValueError(
-                f"The evaluation loader's batches have {found} samples, but Trainer weighs their losses as if they "
-                f"had {batch_size}. Set per_device_eval_batch_size={found}."
-            )
-        return prepared
+        return prepared_loader(self, dataset, description, batch_size, is_training=is_training)
 
-    def _loader_for(self, dataset: Any, description: str, batch_size: int, is_training: bool) -> PlannedSampleLoader:
-        args, collate_fn = self.args, self.data_collator
-        if _is_hugging_face_dataset(dataset):
-            dataset = self._remove_unused_columns(dataset, description=description)
-        else:
-            collate_fn = self._get_collator_with_removed_columns(collate_fn, description=description)
-        return DataLoader(
-            dataset,
-            batch_size,
-            sampler=self._get_train_sampler(dataset) if is_training else None,
-            collate_fn=collate_fn,
-            drop_last=args.dataloader_drop_last,
-            seed=args.seed if args.data_seed is None else args.data_seed,
-            # A planned step is then an optimizer step, whichever way processes and accumulation divide it.
-            micro_batches=args.gradient_accumulation_steps if is_training else 1,
-            replication=self.get_tp_size() * self.get_cp_size(),
-            agreement_timeout=args.ddp_timeout,
-            num_workers=args.dataloader_num_workers,
-            prefetch_factor=args.dataloader_prefetch_factor,
-            persistent_workers=args.dataloader_persistent_workers and is_training,
-            multiprocessing_context=args.dataloader_multiprocessing_context,
-            pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
-        )
+    def _inner_training_loop(self, batch_size: int | None = None, *arguments: Any, **keywords: Any) -> Any:
+        self._checkpoint = keywords.get("resume_from_checkpoint")
+        return super()._inner_training_loop(batch_size, *arguments, **keywords)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         if not isinstance(dataloader, PreparedLoader):
@@ -99,38 +80,76 @@ class PlannedTrainer(Trainer):
         if self.get_sp_size() > 1:
             raise ValueError("Sequence parallelism divides batches behind the loader's back. Use the stock Trainer.")
         self._loader, self._positions = dataloader.loader, {}
-        return super().set_initial_training_values(args, dataloader)  # type: ignore[arg-type]
+        # Here already, since the checkpoint's amendments decide how long the run is.
+        self._resumed_at, lead = None, 0
+        updates = Updates(self._loader, args.gradient_accumulation_steps)
+        if (global_step := self._restore()) is not None:
+            epoch, batches = self._resumed_at = self._position_between_updates()
+            # Not 0 if epochs were cut short, or if the accumulation spanned another number of planned steps.
+            lead = global_step - updates.in_first(epoch) - batches // args.gradient_accumulation_steps
+        examples, batch_size = self.num_examples(dataloader), self.get_total_train_batch_size(args)  # type: ignore[arg-type]
+        if args.max_steps > 0:
+            max_steps, samples = args.max_steps, args.max_steps * batch_size
+            epochs = updates.epochs_for(max_steps - lead)
+        else:
+            max_steps, samples = (
+                updates.in_first(args.num_train_epochs) + max(lead, 0),
+                examples * args.num_train_epochs,
+            )
+            epochs = math.ceil(args.num_train_epochs)
+        return epochs, max(updates.in_epoch(0), 1), examples, samples, batch_size, len(dataloader), max_steps
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        # A signal can save while batches are taken but not yet applied, before `global_step` has moved on.
-        position = self._positions.get(self.state.global_step, {})
-        if self.control.should_epoch_stop and position:
-            epoch = position["epoch"] + 1
-            position = {"step": self._loader._run.required_planner().steps(epoch).start, "epoch": epoch}
-        # The one place in trainer_state.json that takes a key of ours.
-        stored: Any = self.state.stateful_callbacks
-        stored[_STATE_KEY] = self._loader.state_dict() | position
-        super()._save_checkpoint(model, trial)
-
-    def _init_training_state(self, *arguments: Any, **keywords: Any) -> tuple[int, int]:
-        """The epoch to begin with, and the batches of it that are done."""
-        counted = super()._init_training_state(*arguments, **keywords)
-        stored: Any = self.state.stateful_callbacks
-        if self.args.ignore_data_skip or not (self.state.global_step or _STATE_KEY in stored):
-            return counted
+    def _restore(self) -> int | None:
+        """The checkpoint's `global_step`, if the loader goes on from there."""
+        if self._checkpoint is None or self.args.ignore_data_skip:
+            return None
+        state = TrainerState.load_from_json(str(Path(self._checkpoint, TRAINER_STATE_NAME)))
+        stored: Any = state.stateful_callbacks
         if _STATE_KEY not in stored:
+            if not state.global_step:
+                return None
             raise CheckpointMismatch(
                 "The checkpoint was not saved by PlannedTrainer, so it does not say which samples were trained on. "
                 "Set ignore_data_skip=True to begin its epoch again."
             )
+        self._loader._run.amends_to_fit |= self._amends_to_fit
         self._loader.load_state_dict(stored[_STATE_KEY])
-        epoch, batches = divmod(self._loader.step * self._loader._run.micro_batches, len(self._loader))
+        return int(state.global_step)
+
+    def _position_between_updates(self) -> tuple[int, int]:
+        epoch = self._loader._run.required_planner().plan(self._loader.step).epoch
+        batches = batches_delivered_in(self._loader, epoch)
         if batches % self.args.gradient_accumulation_steps:
             raise CheckpointMismatch(
                 f"The checkpoint is {batches} batches into its epoch, which is inside an optimizer step of "
                 f"{self.args.gradient_accumulation_steps} batches. Keep gradient_accumulation_steps as it was."
             )
         return epoch, batches
+
+    def _init_training_state(self, *arguments: Any, **keywords: Any) -> tuple[int, int]:
+        counted = super()._init_training_state(*arguments, **keywords)
+        return self._resumed_at or counted
+
+    def _run_epoch(self, *, epoch: int, **keywords: Any) -> None:  # type: ignore[override]
+        if batches := batches_in(self._loader, epoch):
+            updates = Updates(self._loader, self.args.gradient_accumulation_steps).in_epoch(epoch)
+            lengths = {"steps_in_epoch": batches, "num_update_steps_per_epoch": updates}
+            super()._run_epoch(epoch=epoch, **keywords | lengths)  # type: ignore[no-untyped-call]
+        else:
+            # `Trainer` would take an epoch that an amendment skipped for the end of the data.
+            self.state.epoch = epoch + 1
+            self.control = self.callback_handler.on_epoch_end(self.args, self.state, self.control)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        # A signal can save while batches are taken but not yet applied, before `global_step` has moved on.
+        position = self._positions.get(self.state.global_step, {})
+        if self.control.should_epoch_stop and position:
+            epoch = position["epoch"] + 1
+            position = {"step": steps_of(self._loader, epoch).start, "epoch": epoch}
+        # The one place in trainer_state.json that takes a key of ours.
+        stored: Any = self.state.stateful_callbacks
+        stored[_STATE_KEY] = self._loader.state_dict() | position
+        super()._save_checkpoint(model, trial)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """The loader is already there, so nothing is left to skip."""
@@ -204,8 +223,3 @@ def _without_labels(batch: Any) -> dict[str, Any]:
         else value
         for name, value in batch.items()
     }
-
-
-def _is_hugging_face_dataset(dataset: Any) -> bool:
-    datasets = sys.modules.get("datasets")
-    return isinstance(dataset, getattr(datasets, "Dataset", ()))

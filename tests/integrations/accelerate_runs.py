@@ -26,7 +26,9 @@ class Constant(torch.nn.Module):
         return ((self.weight - labels) ** 2).mean()
 
 
-def train(folder, *, stop=None, resume=False, loader=None, accumulation=1, prepares=True, split_batches=False):
+def train(
+    folder, *, stop=None, epochs=EPOCHS, resume=False, loader=None, accumulation=1, prepares=True, split_batches=False
+):
     """`stop` is a count of batches or of epochs, as in `("epoch", 1)`."""
     accelerator = Accelerator(
         cpu=True,
@@ -43,7 +45,7 @@ def train(folder, *, stop=None, resume=False, loader=None, accumulation=1, prepa
     run = {"batches": [], "synced": []}
 
     def points_to_stop_at():
-        for epoch in range(loader.epoch, EPOCHS):
+        for epoch in range(loader.epoch, epochs):
             for batch in loader:
                 with accelerator.accumulate(model):
                     accelerator.backward(model(batch["labels"]) * loader.last_plan.loss_weight)

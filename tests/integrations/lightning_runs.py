@@ -13,6 +13,7 @@ from tests.integrations.trainer_runs import (
     SEED,
     Crash,
     Points,
+    amended_loader,
     error_without,  # noqa: F401
     make_loader,
     samples_of,
@@ -50,6 +51,17 @@ class Reloads(Recorder):
         return make_loader("drop-in", world_size=world_size(), seed=SEED)
 
 
+class ReloadsAndAmends(Reloads):
+    def train_dataloader(self):
+        return make_loader("drop-in", batch_size=2, seed=SEED, on_mismatch="amend")
+
+
+class EstimatesItsSteps(Recorder):
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
 class CutsEpochsShort(Recorder):
     def on_train_batch_start(self, batch, batch_idx):
         return -1 if batch_idx == 2 else None
@@ -66,6 +78,8 @@ MODELS = {
     "plain": Recorder,
     "fails to move": FailsToMoveLastBatch,
     "reloads": Reloads,
+    "reloads and amends": ReloadsAndAmends,
+    "estimates its steps": EstimatesItsSteps,
     "cuts epochs short": CutsEpochsShort,
 }
 
@@ -101,6 +115,8 @@ def make_trainer(callbacks, **options):
 
 def evaluation_loader(kind, length):
     dataset = Points(length)
+    if kind == "amended evaluation":
+        return amended_loader()
     if kind == "planned":
         return PlannedSampleLoader(dataset, Planner(dataset, global_batch_size=4, shuffle=False))
     return DataLoader(dataset, batch_size=2)

@@ -3,7 +3,16 @@ import re
 import pytest
 
 from planned_fetch import CheckpointMismatch
-from tests.integrations.trainer_runs import EPOCHS, Host, joined_steps, planned_steps
+from tests.integrations.trainer_runs import (
+    AMENDED_EPOCHS,
+    EPOCHS,
+    SKIPS,
+    Host,
+    amended_steps,
+    flattened,
+    joined_steps,
+    planned_steps,
+)
 
 STEPS = planned_steps()
 # Where a run saves and stops, and the steps that are trained by then.
@@ -64,6 +73,32 @@ def test_one_process_that_accumulates_goes_on_as_two(host, uninterrupted, tmp_pa
     runs = host.run("train", tmp_path, resume=True, loader=loader, ranks=2)
     assert steps_of(runs) == STEPS[7:]
     assert runs[0]["weight"] == pytest.approx(uninterrupted["weight"])
+
+
+def test_an_amended_run_resumes_around_every_amendment_and_syncs_at_each_epochs_end(host, tmp_path):
+    options = {"loader": {"kind": "amended"}, "epochs": len(AMENDED_EPOCHS), "accumulation": 2}
+    stops = [("batch", 2), ("batch", 5), ("epoch", 2), ("epoch", 3), ("batch", 5), None]
+    legs = [host.run("train", tmp_path, stop=stop, resume=leg > 0, **options) for leg, stop in enumerate(stops)]
+    assert flattened(map(steps_of, legs)) == amended_steps()
+    synced = [batch % 2 == 1 or batch == steps - 1 for steps in AMENDED_EPOCHS for batch in range(steps)]
+    assert flattened(run["synced"] for (run,) in legs) == synced
+
+
+@pytest.mark.parametrize(("kind", "data"), [("planned", "mixture"), ("drop-in", "packs")])
+def test_a_requeued_job_goes_on_at_the_same_batch_size_for_each_process(host, tmp_path, kind, data):
+    loader = {"kind": kind, "data": data, "batch_size": 2, "seed": 7, "on_mismatch": "amend"}
+    first = steps_of(host.run("train", tmp_path, stop=("batch", 2), loader=loader, ranks=2))
+    second = steps_of(host.run("train", tmp_path, stop=("batch", 3), resume=True, loader=loader, ranks=3))
+    third = steps_of(host.run("train", tmp_path, resume=True, loader=loader))
+    assert flattened(first + second + third) == flattened(planned_steps(data=data))
+    assert list(map(len, first + second + third[:2])) == [4, 4, 6, 3, 6, 2, 2]
+
+
+@pytest.mark.parametrize("skip", SKIPS, ids=str)
+def test_steps_that_are_skipped_at_a_resume_are_all_that_is_left_out(host, tmp_path, skip):
+    host.run("train", tmp_path, stop=("batch", skip[0]))
+    runs = host.run("train", tmp_path, resume=True, loader={"kind": "planned", "skip": skip})
+    assert steps_of(runs) == STEPS[sum(skip) :]
 
 
 def test_a_drop_in_without_a_seed_goes_on_with_the_one_it_drew(host, tmp_path):

@@ -2,7 +2,17 @@ import pytest
 import torch
 
 from planned_fetch import CheckpointMismatch
-from tests.integrations.trainer_runs import EPOCHS, STEPS_PER_EPOCH, Host, joined_steps, planned_steps
+from tests.integrations.trainer_runs import (
+    AMENDED_EPOCHS,
+    EPOCHS,
+    SKIPS,
+    STEPS_PER_EPOCH,
+    Host,
+    amended_steps,
+    flattened,
+    joined_steps,
+    planned_steps,
+)
 
 STEPS = planned_steps()
 # The hook in which a run saves and crashes, at which call, and the steps that are trained by then.
@@ -120,6 +130,76 @@ def test_two_processes_go_on_as_one_that_accumulates(host, uninterrupted, path, 
     runs = host.run("fit", path, resume=True, loader=loader | {"micro_batches": 2}, accumulate_grad_batches=2)
     assert steps_of(runs, micro_batches=2) == STEPS[7:]
     assert runs[0]["weight"] == pytest.approx(uninterrupted["weight"])
+
+
+AMENDED = {"loader": {"kind": "amended"}, "max_epochs": len(AMENDED_EPOCHS)}
+
+
+@pytest.mark.parametrize(("interval", "validations"), [(1.0, 4), (0.5, 2 + 2 + 3 + 2), (3, 2 + 1 + 1)])
+def test_amended_epochs_are_trained_whole_and_validated(host, path, interval, validations):
+    (run,) = host.run("fit", path, val_check_interval=interval, **AMENDED)
+    assert run["batches"] == amended_steps()
+    assert run["epochs"] == flattened([epoch] * steps for epoch, steps in enumerate(AMENDED_EPOCHS))
+    assert len(run["validations"]) == validations
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_steps": 17}], ids=["by epochs", "by steps"])
+def test_an_amended_run_resumes_around_every_amendment(host, path, limit):
+    batch, start = "on_train_batch_end", "on_train_epoch_start"
+    # The third leg ends before the skipped epoch, the fourth and fifth inside it.
+    stops = [(batch, 2), (batch, 5), (batch, 2), (start, 1), ("on_train_epoch_end", 1), (batch, 5), None]
+    legs = [host.run("fit", path, stop=stop, resume=leg > 0, **AMENDED | limit) for leg, stop in enumerate(stops)]
+    assert flattened(map(steps_of, legs)) == amended_steps()
+
+
+def test_a_shorter_amended_epoch_steps_the_optimizer_at_its_end(host, path):
+    (whole,) = host.run("fit", path, accumulate_grad_batches=2, **AMENDED)
+    assert torch.load(path, weights_only=True)["global_step"] == 4 + 1 + 2 + 3
+    host.run("fit", path, accumulate_grad_batches=2, stop=("on_train_batch_end", 10), **AMENDED)
+    (run,) = host.run("fit", path, accumulate_grad_batches=2, resume=True, **AMENDED)
+    assert (run["batches"], run["weight"]) == (amended_steps()[9:], whole["weight"])
+
+
+@pytest.mark.parametrize(
+    ("loader", "options"),
+    [
+        ({"kind": "planned"}, {"model": "estimates its steps"}),
+        ({"kind": "drop-in", "data": "packs", "seed": 7}, {}),
+        ({"kind": "drop-in"}, {"model": "reloads and amends", "reload_dataloaders_every_n_epochs": 1}),
+    ],
+    ids=["planned", "mixed packs", "reloaded"],
+)
+def test_a_requeued_job_goes_on_at_the_same_batch_size_for_each_process(host, path, loader, options):
+    options = options | {"loader": loader | {"batch_size": 2, "on_mismatch": "amend"}}
+    first = steps_of(host.run("fit", path, stop=("on_train_batch_end", 2), ranks=2, **options))
+    second = steps_of(host.run("fit", path, stop=("on_train_batch_end", 3), resume=True, ranks=3, **options))
+    third = steps_of(host.run("fit", path, resume=True, **options))
+    assert flattened(first + second + third) == flattened(planned_steps(data=loader.get("data")))
+    assert list(map(len, first + second + third[:2])) == [4, 4, 6, 3, 6, 2, 2]
+    assert "@2:global_batch_size=6" in torch.load(path, weights_only=True)["planned_fetch"]["loader"]["plan"]
+
+
+@pytest.mark.parametrize("skip", SKIPS, ids=str)
+def test_steps_that_are_skipped_at_a_resume_are_all_that_is_left_out(host, path, skip):
+    host.run("fit", path, stop=("on_train_batch_end", skip[0]))
+    runs = host.run("fit", path, resume=True, loader={"kind": "planned", "skip": skip})
+    assert steps_of(runs) == STEPS[sum(skip) :]
+
+
+def test_an_estimate_of_the_steps_does_not_disturb_a_resume(host, path):
+    host.run("fit", path, stop=("on_before_backward", 7), model="estimates its steps")
+    assert steps_of(host.run("fit", path, resume=True, model="estimates its steps")) == STEPS[6:]
+
+
+def test_applied_batches_do_not_come_again_under_another_accumulation(host, path):
+    host.run("fit", path, stop=("on_train_batch_end", 3))
+    host.run("fit", path, resume=True, stop=("on_before_backward", 1), accumulate_grad_batches=2)
+    assert steps_of(host.run("fit", path, resume=True, accumulate_grad_batches=2)) == STEPS[3:]
+
+
+def test_an_amended_evaluation_loader_is_refused(host):
+    with pytest.raises(ValueError, match="Evaluate with a planner that has none"):
+        host.run("evaluate", "amended evaluation", 13)
 
 
 def test_a_drop_in_without_a_seed_goes_on_with_the_one_it_drew(host, path):

@@ -1,7 +1,15 @@
 import pytest
 
 from planned_fetch import CheckpointMismatch
-from tests.integrations.trainer_runs import Host, joined_steps, planned_steps
+from tests.integrations.trainer_runs import (
+    AMENDED_EPOCHS,
+    SKIPS,
+    Host,
+    amended_steps,
+    flattened,
+    joined_steps,
+    planned_steps,
+)
 
 STEPS = planned_steps()
 # The event at which a run saves and crashes, and the steps that are trained by then.
@@ -58,6 +66,101 @@ def test_a_ready_loader_resumes_with_accumulation_over_its_steps(host, tmp_path,
     options = {"loader": loader, "gradient_accumulation_steps": 2, "ranks": 2}
     assert steps_of(host.run("train", tmp_path, stop=("step", 4), **options)) == STEPS[:7]
     assert steps_of(host.run("train", tmp_path, resume=True, **options)) == STEPS[7:]
+
+
+AMENDED = {"loader": {"kind": "amended"}, "num_train_epochs": len(AMENDED_EPOCHS)}
+
+
+@pytest.mark.parametrize(
+    ("options", "steps", "updates"),
+    [
+        ({}, 17, 17),
+        ({"max_steps": 16}, 16, 16),
+        ({"num_train_epochs": 3.5}, 11, 11),
+        ({"gradient_accumulation_steps": 2}, 17, 10),
+    ],
+    ids=str,
+)
+def test_amended_epochs_are_trained_whole_and_set_the_length_of_the_run(host, tmp_path, options, steps, updates):
+    (run,) = host.run("train", tmp_path, **AMENDED | options)
+    assert (run["batches"], run["steps"]) == (amended_steps()[:steps], (updates, updates))
+
+
+def test_an_amended_run_resumes_around_every_amendment(host, tmp_path):
+    (whole,) = host.run("train", tmp_path / "whole", **AMENDED)
+    stops = [("step", 2), ("epoch", 7), ("step", 9), ("step", 14), None]
+    legs = [host.run("train", tmp_path, stop=stop, resume=leg > 0, **AMENDED) for leg, stop in enumerate(stops)]
+    assert flattened(map(steps_of, legs)) == amended_steps()
+    assert legs[-1][0]["weight"] == pytest.approx(whole["weight"])
+
+
+@pytest.mark.parametrize(
+    "options", [{"data": "mixture"}, {"loader": {"kind": "planned", "batch_size": 2}}], ids=["mixture", "ready loader"]
+)
+def test_a_requeued_job_goes_on_at_the_same_batch_size_for_each_process(host, tmp_path, options):
+    options = options | {"per_device_train_batch_size": 2, "amends": True}
+    first = steps_of(host.run("train", tmp_path, stop=("step", 2), ranks=2, **options))
+    second = steps_of(host.run("train", tmp_path, stop=("step", 5), resume=True, ranks=3, **options))
+    (run,) = host.run("train", tmp_path, resume=True, **options)
+    steps = first + second + run["batches"]
+    assert flattened(steps) == flattened(planned_steps(data=options.get("data")))
+    assert list(map(len, steps[:7])) == [4, 4, 6, 3, 6, 2, 2]
+    assert run["steps"] == (len(steps), len(steps))
+
+
+@pytest.mark.parametrize("skip", SKIPS, ids=str)
+def test_steps_that_are_skipped_at_a_resume_are_all_that_is_left_out(host, tmp_path, skip):
+    host.run("train", tmp_path, stop=("step", skip[0]))
+    runs = host.run("train", tmp_path, resume=True, loader={"kind": "planned", "skip": skip})
+    assert steps_of(runs) == STEPS[sum(skip) :]
+
+
+def test_another_batch_size_is_refused_in_the_trainers_terms(host, tmp_path):
+    host.run("train", tmp_path, stop=("step", 2))
+    with pytest.raises(CheckpointMismatch, match=r'now 3 \* 1 \* 1\. PlannedTrainer\(\.\.\., on_mismatch="amend"\)'):
+        host.run("train", tmp_path, resume=True, per_device_train_batch_size=3)
+
+
+def test_no_step_is_lost_when_the_accumulation_spans_more_of_them(host, tmp_path):
+    host.run("train", tmp_path, stop=("step", 4), loader={"kind": "planned"})
+    runs = host.run("train", tmp_path, resume=True, loader={"kind": "planned"}, gradient_accumulation_steps=2)
+    assert steps_of(runs) == STEPS[4:]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "attention", "flatten"),
+    [("llama", "sdpa", False), ("llama", "eager", True), ("gpt2", "sdpa", False)],
+)
+def test_a_causal_models_loss_on_packs_is_that_on_their_samples(host, architecture, attention, flatten):
+    ((packed, unpacked),) = host.run("packed_and_unpacked_loss", architecture, attention, flatten)
+    assert packed == pytest.approx(unpacked, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"), [("llama", {"use_cache": True}), ("llama", {"has_mask": True}), ("bloom", {})], ids=str
+)
+def test_where_the_docs_warn_packed_samples_do_see_each_other(host, architecture, options):
+    ((packed, unpacked),) = host.run("packed_and_unpacked_loss", architecture, "eager", False, **options)
+    assert packed != pytest.approx(unpacked, rel=1e-3)
+
+
+def test_mixed_packs_train_as_their_samples_do_one_by_one(host, tmp_path):
+    ((weights, loss),) = host.run("train_on_their_samples_one_by_one")
+    for run in host.run("train_on_packs", tmp_path, gradient_accumulation_steps=2, ranks=2):
+        assert run == (pytest.approx(weights, abs=1e-5), pytest.approx(loss, rel=1e-5))
+
+
+@pytest.mark.parametrize(
+    ("option", "error", "remedy"),
+    [
+        ("use_cache", ValueError, "use_cache=False"),
+        ("claims_flash_attention", ValueError, "flatten=True"),
+        ("collates_samples", TypeError, "Leave data_collator out"),
+    ],
+)
+def test_packs_that_would_not_be_kept_apart_are_refused(host, tmp_path, option, error, remedy):
+    with pytest.raises(error, match=remedy):
+        host.run("train_on_packs", tmp_path, **{option: True})
 
 
 def test_a_loss_over_tokens_is_that_of_one_stock_process(host, tmp_path):

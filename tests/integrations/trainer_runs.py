@@ -17,13 +17,17 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from planned_fetch import DataLoader, PlannedSampleLoader, Planner
+from planned_fetch import DataLoader, Mixture, Packed, PlannedSampleLoader, Planner
 from tests.examples.running import EXAMPLES
 from tests.ranks import LOOPBACK
 
 OFFLINE = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 # Five steps an epoch. The last has one sample, so a second rank or micro-batch gets a filler.
 LENGTH, GLOBAL_BATCH_SIZE, STEPS_PER_EPOCH, EPOCHS, SEED = 17, 4, 5, 3, 7
+# A checkpoint's step, and the steps skipped there: a few, the rest of its epoch, past the next, and a whole epoch.
+SKIPS = [(2, 1), (2, 3), (2, 9), (5, 5)]
+# The steps in each epoch of `amended_loader`.
+AMENDED_EPOCHS = [7, 2, 0, 3, 5]
 
 
 class Crash(Exception):
@@ -41,23 +45,78 @@ class Points:
         return {"index": index, "noise": torch.rand(()).item(), "labels": float(index)}
 
 
-def make_loader(kind="planned", *, world_size=1, micro_batches=1, identity="points", **options):
-    dataset = Points(identity=identity)
+def texts(count, first_token):
+    lengths = [1 + 5 * index % 7 for index in range(count)]
+    samples = [{"input_ids": [first_token + index + 3 * at for at in range(n)]} for index, n in enumerate(lengths)]
+    return Packed(samples, lengths, 8)
+
+
+def make_dataset(data="points", identity="points"):
+    if data == "packs":
+        return Mixture({"long": texts(20, 1), "short": texts(9, 30)}, {"long": 2, "short": 1}, epoch_size=LENGTH)
+    if data == "mixture":
+        return Mixture({"many": Points(11), "few": Points(6)}, {"many": 1, "few": 1}, epoch_size=LENGTH)
+    return Points(identity=identity)
+
+
+def make_loader(
+    kind="planned",
+    *,
+    world_size=1,
+    micro_batches=1,
+    identity="points",
+    data="points",
+    batch_size=None,
+    skip=(0, 0),
+    **options,
+):
+    if kind == "amended":
+        return amended_loader(micro_batches=micro_batches, **options)
+    dataset = make_dataset(data, identity)
     if kind == "planned":
-        planner = Planner(dataset, global_batch_size=GLOBAL_BATCH_SIZE, seed=SEED)
+        global_batch_size = batch_size * world_size * micro_batches if batch_size else GLOBAL_BATCH_SIZE
+        planner = Planner(dataset, global_batch_size=global_batch_size, seed=SEED).amend(skip[0], skip_steps=skip[1])
         return PlannedSampleLoader(dataset, planner, micro_batches=micro_batches, **options)
-    batch_size = GLOBAL_BATCH_SIZE // world_size // micro_batches
+    batch_size = batch_size or GLOBAL_BATCH_SIZE // world_size // micro_batches
     return DataLoader(dataset, batch_size, shuffle=True, micro_batches=micro_batches, **options)
 
 
+def amended_loader(**options):
+    """Smaller batches, exclusions, a skip over a whole epoch, and then more data in larger batches."""
+    grown = Points(LENGTH + 12)
+    planner = (
+        Planner(Points(), global_batch_size=GLOBAL_BATCH_SIZE, seed=SEED)
+        .amend(2, global_batch_size=2)
+        .amend(7, exclude=[0, 5])
+        .amend(9, skip_steps=19)
+        .amend(12, dataset=grown, global_batch_size=6)
+    )
+    return PlannedSampleLoader(grown, planner, **options)
+
+
 def samples_of(batch):
+    """Or its packs."""
+    if "input_ids" in batch:
+        return batch["input_ids"].tolist()
     return list(zip(batch["index"].tolist(), batch["noise"].tolist(), strict=True))
 
 
-def planned_steps(seed=SEED):
+def planned_steps(seed=SEED, data="points"):
     """Every step's samples, from a loader that no trainer has touched."""
-    loader = PlannedSampleLoader(Points(), Planner(LENGTH, global_batch_size=GLOBAL_BATCH_SIZE, seed=seed))
+    dataset = make_dataset(data)
+    loader = PlannedSampleLoader(dataset, Planner(dataset, global_batch_size=GLOBAL_BATCH_SIZE, seed=seed))
     return [samples_of(batch) for _ in range(EPOCHS) for batch in loader]
+
+
+def amended_steps():
+    loader = amended_loader()
+    epochs = [[samples_of(batch) for batch in loader] for _ in AMENDED_EPOCHS]
+    assert list(map(len, epochs)) == AMENDED_EPOCHS
+    return flattened(epochs)
+
+
+def flattened(lists):
+    return [item for each in lists for item in each]
 
 
 def joined_steps(batches_by_rank, micro_batches=1):

@@ -3,9 +3,19 @@
 import contextlib
 
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel, Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainerCallback
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    DataCollatorWithFlattening,
+    GPT2Config,
+    GPT2LMHeadModel,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+    Trainer,
+    TrainerCallback,
+)
 
-from planned_fetch import DataLoader
+from planned_fetch import DataLoader, PackCollator
 from planned_fetch.integrations.transformers import PlannedTrainer
 from tests.integrations.trainer_runs import (
     EPOCHS,
@@ -15,6 +25,8 @@ from tests.integrations.trainer_runs import (
     Crash,
     Points,
     error_without,  # noqa: F401
+    flattened,
+    make_dataset,
     make_loader,
     samples_of,
     world_size,
@@ -95,19 +107,32 @@ def make_arguments(folder, gradient_accumulation_steps=1, **options):
     )
 
 
-def train(folder, *, stop=None, resume=False, loader=None, identity="points", kind="planned", **options):
+def train(
+    folder,
+    *,
+    stop=None,
+    resume=False,
+    loader=None,
+    identity="points",
+    data="points",
+    kind="planned",
+    amends=False,
+    **options,
+):
     model = Recorder()
     trainer = TRAINERS[kind](
         model,
         make_arguments(folder, **options),
-        train_dataset=make_loader(world_size=world_size(), **loader) if loader else Points(identity=identity),
+        train_dataset=make_loader(world_size=world_size(), **loader) if loader else make_dataset(data, identity),
         eval_dataset=Points(13),
+        **{"on_mismatch": "amend"} if amends else {},
     )
     if stop:
         trainer.add_callback(Stops(trainer, *stop))
     with contextlib.suppress(Crash):
         trainer.train(resume_from_checkpoint=resume)
-    return {"batches": model.batches, "weight": model.weight.item()}
+    steps = trainer.state.global_step, trainer.state.max_steps
+    return {"batches": model.batches, "weight": model.weight.item(), "steps": steps}
 
 
 def evaluate(folder, length, kind="planned", batch_size=None):
@@ -131,3 +156,50 @@ def train_language_model(folder, kind, **options):
     trainer.train()
     losses = [trainer.evaluate(texts[:length])["eval_loss"] for length in (LENGTH, LENGTH + 2)]
     return [*losses, *model.lm_head.weight.flatten().tolist()]
+
+
+def causal_model(architecture="llama", **options):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model(architecture, vocab_size=64, initializer_range=0.5, **sizes)
+    return AutoModelForCausalLM.from_config(config, **options).eval()
+
+
+def loss_one_by_one(model, samples):
+    tokens = [torch.tensor([sample["input_ids"]]) for sample in samples if len(sample["input_ids"]) > 1]
+    counts = [own.numel() - 1 for own in tokens]
+    return sum(model(own, labels=own).loss * count for own, count in zip(tokens, counts, strict=True)) / sum(counts)
+
+
+def packed_and_unpacked_loss(architecture, attention, flatten, use_cache=False, has_mask=False):
+    model = causal_model(architecture, attn_implementation=attention)
+    loader = make_loader(data="packs", collate_fn=PackCollator(width=8, flatten=flatten))
+    batch = next(iter(loader))
+    mask = {"attention_mask": torch.ones_like(batch["input_ids"])} if has_mask else {}
+    unpacked = loss_one_by_one(model, loader.fetch_samples(loader.last_plan.keys).values())
+    return model(**batch, **mask, use_cache=use_cache).loss.item(), unpacked.item()
+
+
+def train_on_packs(folder, collates_samples=False, claims_flash_attention=False, **options):
+    model, dataset = causal_model(), make_dataset("packs")
+    collator = DataCollatorWithFlattening() if collates_samples else None
+    if claims_flash_attention:
+        model.config._attn_implementation_internal, collator = "flash_attention_2", PackCollator()
+    arguments = make_arguments(
+        folder, num_train_epochs=1, lr_scheduler_type="constant", per_device_eval_batch_size=1, **options
+    )
+    trainer = PlannedTrainer(model, arguments, collator, train_dataset=dataset)
+    trainer.train()
+    return model.lm_head.weight.flatten().tolist(), trainer.evaluate(dataset.datasets["short"])["eval_loss"]
+
+
+def train_on_their_samples_one_by_one():
+    model, loader = causal_model(), make_loader(data="packs")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in loader.planner.steps(0):
+        optimizer.zero_grad()
+        loss_one_by_one(model, loader.fetch_samples(loader.planner.plan(step).keys).values()).backward()
+        optimizer.step()
+    held_out = DataLoader(loader.dataset.datasets["short"], 1, seed=SEED, collate_fn=list)
+    losses = [loss_one_by_one(model, flattened(packs)).item() for packs in held_out]
+    return model.lm_head.weight.flatten().tolist(), sum(losses) / len(losses)
