@@ -1,0 +1,1 @@
+"""The `planned-fetch` command. Only what reads samples, or a torch file, imports torch."""

@@ -1,0 +1,211 @@
+"""The commands and their options. Those that need torch import their work when they are run."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from planned_fetch.arguments import MAX_INT64
+from planned_fetch.checkpoint.state import Checkpoint
+from planned_fetch.cli.factory import Factory
+from planned_fetch.cli.output import Refusal, Report
+from planned_fetch.cli.rebuilding import dataset_and_planner, rebuilt, require_same_dataset, require_same_shares
+from planned_fetch.cli.saved import Saved
+from planned_fetch.cli.steps import Shares, keys_of_step, steps_of_samples
+from planned_fetch.cli.summaries import comparison, summary
+
+_NUMBER = click.IntRange(0, MAX_INT64)
+_POSITIVE = click.IntRange(1, MAX_INT64)
+# Whether it can be read is found by reading it, which refuses in one line.
+_INPUT = click.Path(path_type=Path, readable=False)
+_OUTPUT = click.Path(path_type=Path, dir_okay=False, writable=True)
+
+
+def _number_option(name: str, kind: click.IntRange, help: str, **settings: Any) -> Callable[[Any], Any]:
+    """click would print each range, bounds of nineteen digits and all."""
+    return click.option(name, type=lambda text: kind(text), metavar="N", help=help, **settings)
+
+
+_state = click.argument("state", type=_INPUT)
+_step = click.argument("step", type=_NUMBER)
+_key = click.option("--key", metavar="A.B", help="Which state, if the file holds several.")
+_FACTORY_HELP = "A function that returns the run's loader, dataset or planner."
+_factory = functools.partial(click.option, "--factory", metavar="MODULE:FUNCTION", help=_FACTORY_HELP)
+_world_size = _number_option("--world-size", click.IntRange(1, 2**16), "Divide steps among N ranks.", default=1)
+_rank = _number_option("--rank", _NUMBER, "Only this rank's share.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="planned-fetch")
+def main() -> None:
+    """Ask what a run has seen and will see, and try a dataset out.
+
+    A STATE is a JSON, torch.save or Lightning file that holds a loader's state, or a checkpoint folder.
+    """
+
+
+def _command(work: Callable[..., Report]) -> click.Command:
+    @functools.wraps(work)
+    def run(as_json: bool, **options: Any) -> None:
+        try:
+            # What the user's code prints must not get into the answer.
+            with contextlib.redirect_stdout(sys.stderr):
+                report = work(**options)
+        except (ImportError, OSError, RuntimeError, TypeError, ValueError) as error:
+            raise Refusal(str(error)) from error
+        report.print_json() if as_json else report.print_tables()
+        sys.exit(report.exit_code)
+
+    command = main.command()(run)
+    command.params.append(click.Option(["--json", "as_json"], is_flag=True, help="Answer in JSON."))
+    return command
+
+
+def _made(factory: str | None, saved: Checkpoint | None) -> Any:
+    if factory is None:
+        return None
+    if (made := Factory(factory, saved.to_state() if saved else None)()) is None:
+        raise Refusal(f"{factory} returned None, not a loader, a dataset or a planner.")
+    return made
+
+
+@_command
+@_state
+@_key
+def inspect(state: Path, key: str | None) -> Report:
+    """Describe a checkpoint: position, dataset, settings and amendments."""
+    return summary(Saved.read(state, key))
+
+
+@_command
+@click.argument("first", type=_INPUT)
+@click.argument("second", type=_INPUT)
+@_key
+def diff(first: Path, second: Path, key: str | None) -> Report:
+    """Compare two checkpoints. Exits with 1 if they differ."""
+    return comparison(Saved.read(first, key).checkpoint, Saved.read(second, key).checkpoint)
+
+
+@_command
+@_state
+@_step
+@_world_size
+@_rank
+@_factory()
+@_key
+def show(state: Path, step: int, world_size: int, rank: int | None, factory: str | None, key: str | None) -> Report:
+    """List the samples of a step, whole or by rank."""
+    saved, shares = Saved.read(state, key).checkpoint, Shares(world_size, rank)
+    planner = rebuilt(saved, _made(factory, saved))
+    require_same_shares(saved, planner, world_size)
+    return keys_of_step(saved, planner, step, shares)
+
+
+@_command
+@_state
+@click.argument("samples", nargs=-1, required=True)
+@_number_option("--epoch", _NUMBER, "Look in this epoch; in a mixture, the source's own. Repeatable.", multiple=True)
+@_factory()
+@_key
+def locate(
+    state: Path, samples: tuple[str, ...], epoch: tuple[int, ...], factory: str | None, key: str | None
+) -> Report:
+    """Find the steps that hold samples, given as 17 or as web:17."""
+    saved = Saved.read(state, key).checkpoint
+    return steps_of_samples(saved, rebuilt(saved, _made(factory, saved)), samples, epoch)
+
+
+@_command
+@_state
+@_step
+@_factory(required=True, help="A function that returns the run's loader, or its dataset.")
+@click.option("--out", type=_OUTPUT, required=True, help="Where torch.save writes the batches.")
+@click.option("--sheet", type=_OUTPUT, help="Also draw the samples' images, as a .png or .jpg.")
+@_world_size
+@_rank
+@_key
+def replay(
+    state: Path,
+    step: int,
+    factory: str,
+    out: Path,
+    sheet: Path | None,
+    world_size: int,
+    rank: int | None,
+    key: str | None,
+) -> Report:
+    """Load a step's batch again, exactly, and save it."""
+    saved, shares = Saved.read(state, key).checkpoint, Shares(world_size, rank)
+    if any(path and path.exists() and path.samefile(state) for path in (out, sheet)):
+        raise Refusal(f"{state} is the checkpoint, and would be overwritten. Write to another file.")
+    from planned_fetch.cli.replaying import replayed
+
+    return replayed(saved, _made(factory, saved), step, shares, out, sheet)
+
+
+@_command
+@click.argument("state", type=_INPUT, required=False)
+@_factory()
+@_number_option("--start", _NUMBER, "The first step. Default: 0.", default=0)
+@_number_option("--steps", _POSITIVE, "How many. Default: an epoch's, up to 10,000.")
+@_world_size
+@click.option("--plot", type=_OUTPUT, help="Also draw the figures by step, as a .png, .svg or .pdf.")
+@_key
+def simulate(
+    state: Path | None,
+    factory: str | None,
+    start: int,
+    steps: int | None,
+    world_size: int,
+    plot: Path | None,
+    key: str | None,
+) -> Report:
+    """Measure a run's plan without reading data: shares, repeats, fill, bytes."""
+    from planned_fetch.cli.simulation import simulated
+
+    saved = Saved.read(state, key).checkpoint if state else None
+    made = _made(factory, saved)
+    dataset, planner = dataset_and_planner(made)
+    if saved:
+        if dataset is not None:
+            require_same_dataset(saved, made)
+        planner = rebuilt(saved, made)
+        require_same_shares(saved, planner, world_size)
+    if planner is None:
+        raise Refusal("There is no plan to simulate. Pass a STATE, or a --factory that returns a loader or a planner.")
+    return simulated(planner, dataset, start, steps, world_size, plot)
+
+
+@_command
+@click.argument("factory")
+@_number_option("--steps", click.IntRange(2, 10_000), "How many steps to compare. Default: 8.", default=8)
+def check(factory: str, steps: int) -> Report:
+    """Check that a dataset resumes exactly. Exits with 1 if it does not.
+
+    FACTORY is module:function or file.py:function, and returns your dataset or loader.
+    """
+    from planned_fetch.testing.probes import examined
+
+    findings = examined(Factory(factory), steps)
+    has_failed = any(finding.passed is False for finding in findings)
+    rows = [{"check": each.name, "passed": each.passed, "detail": each.detail} for each in findings]
+    return Report({"exact": not has_failed, "checks": rows}, exit_code=int(has_failed))
+
+
+@_command
+@click.argument("factory")
+@_number_option("--batch-size", _POSITIVE, "One rank's. Default: the loader's global one, or 32.")
+@_number_option("--max-workers", click.IntRange(0, 1024), "Default: the number of CPUs.")
+@click.option("--seconds", type=click.FloatRange(0.01, 3600), default=2.0, help="For each trial. Default: 2.")
+def tune(factory: str, batch_size: int | None, max_workers: int | None, seconds: float) -> Report:
+    """Find the fastest workers and threads, beside torch's loader.
+
+    FACTORY is module:function or file.py:function, and returns your dataset or loader.
+    """
+    from planned_fetch.cli.tuning import tuned
+
+    return tuned(_made(factory, None), batch_size, max_workers, seconds)

@@ -1,0 +1,70 @@
+"""A checkpoint's planner, with whatever the checkpoint has only a digest of taken from the user's factory."""
+
+from typing import Any
+
+from planned_fetch.checkpoint.refusal import label_of_field
+from planned_fetch.checkpoint.state import Checkpoint
+from planned_fetch.cli.output import Refusal
+from planned_fetch.identity.datasets import describe, is_a
+from planned_fetch.identity.description import split_field_name
+from planned_fetch.loader.resuming import epoch_for
+from planned_fetch.planning.fitting import describe_settings
+from planned_fetch.planning.planner import Planner, planner_of
+from planned_fetch.planning.restoring import Stock
+
+_BULKY = {"lengths": "lengths", "blocks": "blocks", "num_samples": "sampler"}
+
+
+def missing_inputs(saved: Checkpoint) -> list[str]:
+    """What the steps depend on, and the checkpoint does not hold."""
+    changes = saved.history.all
+    stored = {name for change in changes for name, _ in change.settings.fields}
+    names = {split_field_name(name)[1] for name in stored}
+    has_long_exclusions = any(text.startswith("#") for change in changes for _, text in change.exclude)
+    return [label for name, label in _BULKY.items() if name in names] + ["exclusions"] * has_long_exclusions
+
+
+def rebuilt(saved: Checkpoint, made: Any = None) -> Planner:
+    """`made` is what the factory returned. The settings and amendments are always the checkpoint's."""
+    dataset, own = dataset_and_planner(made)
+    given = [] if dataset is None else ["lengths", "blocks"]
+    if own is not None:
+        planner = planner_of(Stock.of_timeline(own._timeline).timeline(saved.history, saved.seed))
+    elif missing := [name for name in missing_inputs(saved) if name not in given]:
+        raise Refusal(
+            f"The checkpoint has only a digest of its plan's {' and '.join(missing)}. "
+            "Pass a --factory that returns the run's loader or planner."
+        )
+    else:
+        planner = Planner.from_state(saved.to_state(), dataset=dataset)
+    # Refuses a step that is not in the epoch.
+    epoch_for(saved, planner)
+    return planner
+
+
+def dataset_and_planner(made: Any) -> tuple[Any, Planner | None]:
+    if is_a(made, "planned_fetch", "PlannedSampleLoader"):
+        return made.dataset, made.planner
+    return (None, made) if isinstance(made, Planner) else (made, None)
+
+
+def require_same_dataset(saved: Checkpoint, made: Any) -> None:
+    dataset, _ = dataset_and_planner(made)
+    identity = describe(dataset) if dataset is made else made._run.identity
+    if differing := saved.dataset.differences(identity):
+        listing = "; ".join(
+            f"{label_of_field(name)} is {was or 'not set'} in the checkpoint, {now or 'not set'} now"
+            for name, (was, now) in differing.items()
+        )
+        raise Refusal(f"The factory's dataset is not the checkpoint's: {listing}. Open it as it was then.")
+
+
+def require_same_shares(saved: Checkpoint, planner: Planner, part_count: int) -> None:
+    """Costs change no step, but they decide which rank and micro-batch gets which key."""
+    was, now = saved.plan.get("costs"), describe_settings(planner).get("costs")
+    if part_count > 1 and was != now:
+        raise Refusal(
+            f"Costs decide the ranks' shares, and their digest is {was or 'not set'} in the checkpoint, but "
+            f"{now or 'not set'} here. Pass a --factory that returns the run's loader or planner with the costs that "
+            "it had, or ask for whole steps."
+        )

@@ -1,0 +1,81 @@
+"""Finding a loader's state in whatever was saved around it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from planned_fetch.checkpoint.state import Checkpoint, CheckpointMismatch
+from planned_fetch.cli.containers import content_of
+from planned_fetch.cli.output import Refusal
+
+MAX_DEPTH = 32
+_MAX_CONTAINERS = 2**20
+_KEYS = ("version", "step", "epoch", "seed", "dataset", "plan")
+# Where our integrations put the state to resume from. Lightning keeps another, which may be ahead of the model.
+_OUR_KEY = "planned_fetch"
+
+_Place = tuple[Any, ...]
+
+
+@attrs.frozen
+class Saved:
+    checkpoint: Checkpoint
+    # The keys that lead to it, joined by dots.
+    key: str
+
+    @classmethod
+    def read(cls, path: Path, key: str | None) -> "Saved":
+        try:
+            key, state = _chosen(list(_candidates(content_of(path, _KEYS))), key)
+            checkpoint = Checkpoint.from_state(state)
+            # Parsed here, so that a damaged one is refused with the file's name.
+            _ = checkpoint.history
+        except CheckpointMismatch as error:
+            raise Refusal(f"{path}: {error}") from None
+        except ValueError as error:
+            raise Refusal(f"{path} {error}") from None
+        return cls(checkpoint, key)
+
+
+def _candidates(content: Any) -> Iterator[tuple[_Place, dict[str, Any]]]:
+    """Every dict that has most of a state's keys, with only those. A pickle's containers may hold themselves."""
+    waiting: list[tuple[_Place, Any]] = [((), content)]
+    seen = set()
+    while waiting:
+        place, value = waiting.pop()
+        if id(value) in seen or not isinstance(value, dict | list | tuple):
+            continue
+        seen.add(id(value))
+        if len(place) > MAX_DEPTH:
+            raise ValueError(f"is nested more than {MAX_DEPTH} levels deep.")
+        if len(seen) + len(waiting) > _MAX_CONTAINERS:
+            raise ValueError("has over 2**20 lists and dicts. Save the loader's state in a file of its own.")
+        if isinstance(value, dict) and len(own := {name: value[name] for name in _KEYS if name in value}) > 3:
+            yield place, own
+        members = value.items() if isinstance(value, dict) else enumerate(value)
+        inner = (((*place, name), member) for name, member in members if isinstance(member, dict | list | tuple))
+        waiting.extend(each for each, _ in zip(inner, range(_MAX_CONTAINERS + 1), strict=False))
+
+
+def _chosen(candidates: list[tuple[_Place, dict[str, Any]]], key: str | None) -> tuple[str, dict[str, Any]]:
+    # A trainer's own settings may have these names too, but hardly all six.
+    candidates = [each for each in candidates if len(each[1]) == len(_KEYS)] or [
+        each for each in candidates if any("=" in own for own in each[1].values() if isinstance(own, str))
+    ]
+    if not candidates:
+        raise ValueError(f"holds no loader's state, which is a dict with the keys {', '.join(_KEYS)}.")
+    if key is None:
+        candidates = [each for each in candidates if _OUR_KEY in each[0]] or candidates
+    states = sorted(((_dotted(place), state) for place, state in candidates), key=lambda each: each[0])
+    listing = ", ".join(repr(name) for name, _ in states[:8])
+    if not (matching := [each for each in states if key in (None, each[0])]):
+        raise ValueError(f"has no state under the key {key!r}, but under {listing}.")
+    if len(matching) > 1 and len({Checkpoint.from_state(state) for _, state in matching}) > 1:
+        raise ValueError(f"holds {len(matching)} states, under {listing}. Choose one with --key.")
+    return matching[0]
+
+
+def _dotted(place: _Place) -> str:
+    return ".".join(str(name) if isinstance(name, str | int) else "?" for name in place)

@@ -1,0 +1,21 @@
+"""For your own tests: `check_resume`, which is what `planned-fetch check` runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+from planned_fetch.arguments import integer_in
+from planned_fetch.testing.probes import examined
+
+__all__ = ["check_resume"]
+
+
+def check_resume(factory: Callable[[], Any], *, steps: int = 8) -> None:
+    """Raise an `AssertionError` that names the cause, unless a resumed run would get the very same batches.
+
+    `factory` makes the dataset or the loader anew, as a restart would. `steps` small steps are compared.
+    """
+    __tracebackhide__ = True
+    if not callable(factory):
+        raise TypeError(f"check_resume takes a function that makes your dataset, not a {type(factory).__name__}.")
+    if failed := [each for each in examined(factory, integer_in(steps, "steps", 2)) if each.passed is False]:
+        raise AssertionError("\n".join(f"The check {each.name!r} failed. {each.detail}" for each in failed))

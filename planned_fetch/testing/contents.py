@@ -1,0 +1,66 @@
+"""What a batch holds, in a form that compares across runs and processes."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from planned_fetch.identity.datasets import is_a
+
+_MAX_DEPTH = 16
+_ADDRESS = re.compile(" at 0x[0-9a-f]+")
+
+
+def leaves_of(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Every array and plain value in it, with the expression that leads there."""
+    if depth == _MAX_DEPTH or is_array(value) or isinstance(value, os.PathLike):
+        members = []
+    elif isinstance(value, Mapping):
+        members = [(f"{path}[{name!r}]", member) for name, member in value.items()]
+    elif isinstance(value, list | tuple):
+        members = [(f"{path}[{number}]", member) for number, member in enumerate(value)]
+    else:
+        members = [(f"{path}.{name}", member) for name, member in attributes_of(value).items()]
+    if not members:
+        yield path, value
+    for own_path, member in members:
+        yield from leaves_of(member, own_path, depth + 1)
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    if isinstance(value, type):
+        return {}
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+    found = {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
+    return {name: member for name, member in found.items() if not name.startswith("__")}
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray) or is_a(value, "PIL", "Image")
+
+
+def digests_of(batch: Any) -> dict[str, str]:
+    return {path: digest_of(leaf) for path, leaf in leaves_of(batch, "batch")}
+
+
+def digest_of(leaf: Any) -> str:
+    """Bit for bit, so a NaN equals itself."""
+    if isinstance(leaf, torch.Tensor):
+        dense = leaf.to_padded_tensor(0) if leaf.is_nested else leaf.to_dense()
+        flat = dense.detach().cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
+        header, data = (dense.dtype, dense.shape), flat.view(torch.uint8).numpy().tobytes()
+    elif is_array(leaf):
+        array: Any = np.asarray(leaf)
+        header = array.dtype, array.shape
+        data = repr(digests_of(array.tolist())).encode() if array.dtype.hasobject else array.tobytes()
+    elif isinstance(leaf, bytes | bytearray | memoryview):
+        return hashlib.sha256(leaf).hexdigest()
+    elif isinstance(leaf, set | frozenset):
+        return repr(sorted(map(digest_of, leaf)))
+    else:
+        return repr(leaf) if isinstance(leaf, str) else _ADDRESS.sub("", repr(leaf))
+    return f"{header} {hashlib.sha256(data).hexdigest()}"

@@ -1,0 +1,67 @@
+"""The user's dataset or loader, taken apart so that it can be read in other ways."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from planned_fetch.identity.datasets import describe
+from planned_fetch.identity.description import Description
+from planned_fetch.loader.loader import PlannedSampleLoader
+from planned_fetch.loader.options import readable_length
+from planned_fetch.planning.fitting import replanned
+from planned_fetch.planning.planner import Planner
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Subject:
+    dataset: Any
+    # As the user's checkpoints have it, which is not the dataset's own if the loader was given `identity=`.
+    identity: Description
+    planner: Planner | None = None
+    # The loader's options that decide what a batch holds, or where the dataset can be read.
+    options: Mapping[str, Any] = attrs.Factory(dict)
+    num_workers: int = 0
+    threads_per_worker: int = 1
+    micro_batches: int = 1
+
+    @classmethod
+    def of(cls, made: Any) -> "Subject":
+        if not isinstance(made, PlannedSampleLoader):
+            readable_length(made, None)
+            return cls(dataset=made, identity=describe(made))
+        run, window = made._run, made._run.window
+        options = {
+            "transform": run.recipe.transform,
+            "collate_fn": run.recipe.collate_fn,
+            "worker_init_fn": run.recipe.init_fn,
+            "worker_reset_fn": run.recipe.reset_fns,
+            "io_retries": run.recipe.io_retries,
+            "on_error": "replace" if run.recipe.replaces_errors else "raise",
+            "max_replaced_rate": 1,
+            "multiprocessing_context": window.pool.context,
+        }
+        return cls(
+            dataset=made.dataset,
+            identity=run.identity,
+            planner=made.planner,
+            options=options,
+            num_workers=window.pool.process_count,
+            threads_per_worker=run.recipe.threads,
+            micro_batches=run.micro_batches,
+        )
+
+    @property
+    def fewest_workers(self) -> int:
+        """A `worker_init_fn` runs only in a worker, and the dataset may need it."""
+        return int(self.num_workers > 0 and self.options["worker_init_fn"] is not None)
+
+    def planner_with(self, global_batch_size: int) -> Planner:
+        """Its own order, if it has one. The seed is fixed, since a `DataLoader` without one draws another each time."""
+        if self.planner is None:
+            return Planner(self.dataset, global_batch_size=global_batch_size)
+        return replanned(self.planner, global_batch_size=global_batch_size, seed=0)
+
+    def loader(self, planner: Planner, **options: Any) -> PlannedSampleLoader:
+        defaults = {"rank": 0, "world_size": 1, "num_workers": self.fewest_workers}
+        return PlannedSampleLoader(self.dataset, planner, **{**defaults, **self.options, **options})

@@ -1,0 +1,92 @@
+import itertools
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from planned_fetch import PlannedSampleLoader, Planner, SampleKey
+from planned_fetch.cli.sheet import Sheet
+from tests.cli import factories
+from tests.cli.commands import answer, factory, refusal, written
+
+
+@pytest.mark.parametrize("name", ["augmented", "accumulating", "packed_loader"])
+def test_the_batches_are_those_that_each_rank_was_given(tmp_path, name):
+    delivered = []
+    for rank in range(2):
+        with getattr(factories, name)(rank=rank, world_size=2, num_workers=2 * rank) as loader:
+            while loader.step < 9:
+                for batch in itertools.islice(loader, 1):
+                    if loader.last_plan.step == 7:
+                        delivered.append((rank, list(loader.last_plan.keys), batch))
+            path = written(tmp_path / "state.json", loader.state_dict())
+
+    answer("replay", path, 7, "--factory", factory(name), "--world-size", 2, "--out", tmp_path / "out.pt")
+
+    replayed = torch.load(tmp_path / "out.pt", weights_only=True)["batches"]
+    assert len(delivered) == (4 if name == "accumulating" else 2)
+    for found, (rank, keys, batch) in zip(replayed, delivered, strict=True):
+        assert (found["rank"], [SampleKey(**key) for key in found["keys"]]) == (rank, keys)
+        torch.testing.assert_close(found["batch"], batch, rtol=0, atol=0)
+
+
+def test_a_factory_may_ask_for_the_state_and_return_only_a_dataset(tmp_path):
+    loader = PlannedSampleLoader(factories.Numbers(37), Planner(37, global_batch_size=5, seed=2))
+    batch, path = next(iter(loader)), written(tmp_path / "state.json", loader.state_dict())
+    found = answer("replay", path, 0, "--factory", factory("sized_by_state"), "--out", tmp_path / "out.pt")
+    torch.testing.assert_close(torch.load(tmp_path / "out.pt")["batches"][0]["batch"], batch, rtol=0, atol=0)
+    assert [row["max"] for row in found["arrays"]] == [batch["index"].max(), batch["value"].max()]
+
+
+def test_it_refuses_what_would_not_be_the_runs_batch(tmp_path):
+    def refused(loader, name, *options):
+        path = written(tmp_path / "state.json", loader.state_dict())
+        return refusal("replay", path, 0, "--factory", factory(name), "--out", tmp_path / "out.pt", *options)
+
+    assert "identity is v2 in the checkpoint, not set now" in refused(factories.augmented(), "Augmented")
+    assert "Costs decide" in refused(factories.packed_loader(), "packed_mixture", "--world-size", 2)
+    assert "no such file" in refused(factories.pictures(), "Failing")
+    assert "would be overwritten" in refused(factories.pictures(), "pictures", "--out", tmp_path / "state.json")
+    assert not (tmp_path / "out.pt").exists()
+
+
+def test_the_sheet_follows_the_keys_though_the_batch_is_reordered(tmp_path):
+    loader = factories.pictures()
+    path = written(tmp_path / "state.json", loader.state_dict())
+    outputs = "--out", tmp_path / "out.pt", "--sheet", tmp_path / "sheet.png"
+    assert answer("replay", path, 2, "--factory", factory("pictures"), *outputs)["images"] == 9
+    pixels = np.asarray(Image.open(tmp_path / "sheet.png"))
+    centres = pixels[64 :: pixels.shape[0] // 3, 64 :: pixels.shape[1] // 3, 0]
+    assert centres.ravel().tolist() == (2 * loader.planner.plan(2).keys.indices()).tolist()
+    assert "no sample has an image" in refusal("replay", path, 2, "--factory", factory("Numbers"), *outputs)
+
+
+def test_every_usual_form_of_an_image_is_drawn(tmp_path):
+    grey = np.full((12, 12), 51, np.uint8)
+    Image.fromarray(grey).save(tmp_path / "grey.png")
+    forms = [
+        grey,
+        Image.fromarray(grey),
+        (tmp_path / "grey.png").read_bytes(),
+        np.full((12, 12, 3), 0.2),
+        torch.full((1, 12, 12), 0.2, dtype=torch.bfloat16),
+        torch.full((5, 3, 12, 12), 51, dtype=torch.uint8),
+    ]
+    for form in forms:
+        sheet = Sheet()
+        sheet.add({SampleKey(0): {"image": form, "actions": torch.ones(16, 14), "text": b"no image"}})
+        sheet.save(tmp_path / "sheet.png")
+        assert (sheet.image_count, Image.open(tmp_path / "sheet.png").getpixel((64, 64))) == (1, (51, 51, 51))
+
+
+def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+    for module in "planned_fetch.cli.sheet", "planned_fetch.cli.plot":
+        monkeypatch.delitem(sys.modules, module, raising=False)
+    for module in "PIL", "matplotlib.figure":
+        monkeypatch.setitem(sys.modules, module, None)
+    path = written(tmp_path / "state.json", factories.pictures().state_dict())
+    outputs = "--out", tmp_path / "out.pt", "--sheet", tmp_path / "sheet.png"
+    assert "planned-fetch[plots]" in refusal("replay", path, 0, "--factory", factory("pictures"), *outputs)
+    assert "planned-fetch[plots]" in refusal("simulate", path, "--plot", tmp_path / "plot.png")
