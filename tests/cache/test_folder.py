@@ -177,7 +177,7 @@ def test_a_folder_that_is_removed_in_use_comes_back(numbers, tmp_path):
 
 def test_a_killed_writer_leaves_nothing_in_the_way(numbers, tmp_path):
     def die_before_publishing():
-        with mock.patch.object(Path, "replace", lambda *_: os.kill(os.getpid(), signal.SIGKILL)):
+        with mock.patch.object(Path, "replace", side_effect=lambda _: signal.raise_signal(signal.SIGKILL)):
             ParquetRows(numbers, cache_dir=tmp_path)[0]
 
     assert exit_code_of(die_before_publishing) == -signal.SIGKILL
@@ -189,7 +189,7 @@ def test_a_killed_writer_leaves_nothing_in_the_way(numbers, tmp_path):
 
 def test_a_stopped_writer_is_not_waited_for_for_ever(numbers, tmp_path, monkeypatch):
     def stop_before_publishing():
-        with mock.patch.object(Path, "replace", lambda *_: os.kill(os.getpid(), signal.SIGSTOP)):
+        with mock.patch.object(Path, "replace", side_effect=lambda _: signal.raise_signal(signal.SIGSTOP)):
             ParquetRows(numbers, cache_dir=tmp_path)[0]
 
     monkeypatch.setattr(folder, "_LOAD_PATIENCE_S", 0.05)

@@ -92,7 +92,8 @@ def test_a_machine_takes_out_the_rows_of_its_own_ranks(numbers, tmp_path, monkey
         # Two of eight ranks have room for the rows of 240 steps.
         stats = read_steps(dataset, planner, range(150), finish_reading_ahead, rank=rank, world_size=8)
         found.append(passes(stats, dataset))
-    assert found[0] < 1.2
+    # One pass, and what fits of the next.
+    assert 1 <= found[0] < 1.5
     assert found[1] < 0.2
 
 

@@ -57,19 +57,25 @@ class Foresight:
         self._previous: _Stretch | None = None
         # The one being read, and those that follow it.
         self._stretches: deque[_Stretch] = deque()
+        # Those for which nothing is left to do.
+        self._settled_steps = range(0)
 
     @property
     def reads_payloads(self) -> bool:
         return self._pace.payload_span_steps is not None
 
     def move_to(self, step: int) -> None:
+        if step in self._settled_steps:
+            return
         with self._lock:
             if self._previous is not None and step in self._previous.steps:
                 return
-            has_moved = self._advance(step)
-            if self._plan_further() or has_moved:
+            self._settled_steps = range(0)
+            has_moved, has_planned = self._advance(step), self._plan_further()
+            if has_moved or has_planned:
                 self._load_ahead()
-            self._pregather(step)
+            if self._pregather(step) and not has_planned:
+                self._settled_steps = self._stretches[0].steps
 
     def stop(self) -> None:
         self._background.stop()
@@ -149,17 +155,18 @@ class Foresight:
                 for span in stretch.payloads:
                     yield from ((span.shelf.parcel(number), size) for number, size in enumerate(span.parcel_bytes))
 
-    def _pregather(self, step: int) -> None:
-        """Only once the stretch's parcels are all at hand: a step must not wait for the blocks of later ones."""
+    def _pregather(self, step: int) -> bool:
+        """False while some of the stretch's parcels are missing: a step must not wait for the blocks of later ones."""
         stretch = self._stretches[0]
         if not self._pace.pregathers or stretch.has_tried_to_pregather or self._blocks.is_whole:
-            return
+            return True
         while stretch.held_count < len(stretch.numbers):
             if stretch.span.shelf.parcel(int(stretch.numbers[stretch.held_count])).key not in self._blocks.cache:
-                return
+                return False
             stretch.held_count += 1
         stretch.has_tried_to_pregather = True
-        requests = [(names, distinct(rows)) for names, rows in self._requests_for(stretch.indices)]
-        if stretch.steps.stop - step > self._outlook.process_count and (found := stretch.span.shelf.find(requests)):
-            tray = Tray({name: rows for names, rows in requests for name in names}, found.columns())
-            self.trays = [tray, *self.trays[:1]]
+        if stretch.steps.stop - step > self._outlook.process_count:
+            requests = [(names, distinct(rows)) for names, rows in self._requests_for(stretch.indices)]
+            columns = self._blocks.find(requests, [stretch.span.shelf]).columns()
+            self.trays = [Tray({name: rows for names, rows in requests for name in names}, columns), *self.trays[:1]]
+        return True

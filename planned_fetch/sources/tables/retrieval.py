@@ -37,6 +37,8 @@ class _Following:
     lock: threading.Lock = attrs.Factory(threading.Lock)
     # By the outlook's name. None where looking ahead would gain nothing.
     foresights: dict[str, Foresight | None] = attrs.Factory(dict)
+    # The one that was foreseen last, and its foresight.
+    outlook: Outlook | None = None
     latest: Foresight | None = None
     failed_payloads: Shelf | None = None
 
@@ -56,11 +58,12 @@ class Retrieval:
             self._following = _Following()
         following = self._following
         try:
-            with following.lock:
-                if (name := outlook.name) not in following.foresights:
-                    following.foresights[name] = self._foresight(outlook, step, requests_for)
-                following.latest = foresight = following.foresights[name]
-            if foresight is not None and (foresight.reads_payloads or not self._blocks.is_whole):
+            if outlook is not following.outlook:
+                with following.lock:
+                    if outlook.name not in following.foresights:
+                        following.foresights[outlook.name] = self._foresight(outlook, step, requests_for)
+                    following.latest, following.outlook = following.foresights[outlook.name], outlook
+            if (foresight := following.latest) and (foresight.reads_payloads or not self._blocks.is_whole):
                 foresight.move_to(step)
         except Exception:
             # If the step needs what failed, its own read raises the error.
