@@ -36,7 +36,7 @@ _IGNORED_LABEL = -100
 class PlannedTrainer(Trainer):
     """A `Trainer` whose datasets are read by planned loaders. A ready loader may stand in for any dataset.
 
-    With `on_mismatch="amend"`, a checkpoint of another global batch size is gone on from, and not refused.
+    With `on_mismatch="amend"`, it goes on from a checkpoint of another global batch size or other weights.
     To combine it with another subclass, put it first: `class Mine(PlannedTrainer, Seq2SeqTrainer)`.
     """
 
@@ -80,23 +80,20 @@ class PlannedTrainer(Trainer):
         if self.get_sp_size() > 1:
             raise ValueError("Sequence parallelism divides batches behind the loader's back. Use the stock Trainer.")
         self._loader, self._positions = dataloader.loader, {}
-        # Here already, since the checkpoint's amendments decide how long the run is.
-        self._resumed_at, lead = None, 0
+        # Restored here already, since a checkpoint's amendments decide how long the run is.
+        global_step = self._restore()
+        self._resumed_at = None if global_step is None else self._position_between_updates()
+        epoch, batches = self._resumed_at or (0, 0)
         updates = Updates(self._loader, args.gradient_accumulation_steps)
-        if (global_step := self._restore()) is not None:
-            epoch, batches = self._resumed_at = self._position_between_updates()
-            # Not 0 if epochs were cut short, or if the accumulation spanned another number of planned steps.
-            lead = global_step - updates.in_first(epoch) - batches // args.gradient_accumulation_steps
-        examples, batch_size = self.num_examples(dataloader), self.get_total_train_batch_size(args)  # type: ignore[arg-type]
+        # Not 0 if epochs were cut short, or if the accumulation spanned another number of planned steps.
+        lead = (global_step or 0) - updates.in_first(epoch) - batches // args.gradient_accumulation_steps
+        examples, batch_size = len(self._loader.dataset), self.get_total_train_batch_size(args)
         if args.max_steps > 0:
-            max_steps, samples = args.max_steps, args.max_steps * batch_size
-            epochs = updates.epochs_for(max_steps - lead)
+            max_steps = args.max_steps
+            epochs, samples = updates.epochs_for(max_steps - lead), max_steps * batch_size
         else:
-            max_steps, samples = (
-                updates.in_first(args.num_train_epochs) + max(lead, 0),
-                examples * args.num_train_epochs,
-            )
-            epochs = math.ceil(args.num_train_epochs)
+            max_steps = updates.in_first(args.num_train_epochs) + max(lead, 0)
+            epochs, samples = math.ceil(args.num_train_epochs), args.num_train_epochs * examples
         return epochs, max(updates.in_epoch(0), 1), examples, samples, batch_size, len(dataloader), max_steps
 
     def _restore(self) -> int | None:

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 import attrs
-from transformers import DataCollatorWithPadding, Trainer, default_data_collator
+from transformers import DataCollatorWithPadding, PreTrainedConfig, Trainer, default_data_collator
 
 from planned_fetch.integrations.accelerate import PreparedLoader, full_batch_size
 from planned_fetch.integrations.data_loader import DataLoader
@@ -88,7 +88,15 @@ def _collator_of_packs(trainer: Trainer, dataset: Any) -> Any:
 
 
 def _require_samples_kept_apart(trainer: Trainer, collator: PackCollator) -> None:
-    """A model finds the samples of a row by their `position_ids`, but in these two cases it does not look."""
+    """A model finds the samples of a row by their `position_ids`, but not in these cases."""
+    trainer._set_signature_columns_if_needed()
+    parameters = set[str](trainer._signature_columns or ())
+    # A model of the user's own may read the batch in any way.
+    if _text_config(trainer) is not None and parameters.isdisjoint({"position_ids", "cu_seqlens"}):
+        raise ValueError(
+            f"{type(trainer.model).__name__} takes no position_ids, so packed samples would see each other. "
+            "Train it on the dataset without Packed."
+        )
     if getattr(_text_config(trainer), "use_cache", False):
         raise ValueError(
             "With use_cache, the model lets packed samples attend to each other. Leave use_cache=False in the "
@@ -106,7 +114,7 @@ def _uses_flash_attention(trainer: Trainer) -> bool:
 
 def _text_config(trainer: Trainer) -> Any:
     config: Any = getattr(trainer.model, "config", None)
-    return config.get_text_config() if hasattr(config, "get_text_config") else config
+    return config.get_text_config() if isinstance(config, PreTrainedConfig) else None
 
 
 def _is_hugging_face_dataset(dataset: Any) -> bool:

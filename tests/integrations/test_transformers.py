@@ -151,16 +151,17 @@ def test_mixed_packs_train_as_their_samples_do_one_by_one(host, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("option", "error", "remedy"),
+    ("options", "error", "remedy"),
     [
-        ("use_cache", ValueError, "use_cache=False"),
-        ("claims_flash_attention", ValueError, "flatten=True"),
-        ("collates_samples", TypeError, "Leave data_collator out"),
+        ({"architecture": "bloom"}, ValueError, "without Packed"),
+        ({"use_cache": True}, ValueError, "use_cache=False"),
+        ({"claims_flash_attention": True}, ValueError, "flatten=True"),
+        ({"collates_samples": True}, TypeError, "Leave data_collator out"),
     ],
 )
-def test_packs_that_would_not_be_kept_apart_are_refused(host, tmp_path, option, error, remedy):
+def test_packs_that_would_not_be_kept_apart_are_refused(host, tmp_path, options, error, remedy):
     with pytest.raises(error, match=remedy):
-        host.run("train_on_packs", tmp_path, **{option: True})
+        host.run("train_on_packs", tmp_path, **options)
 
 
 def test_a_loss_over_tokens_is_that_of_one_stock_process(host, tmp_path):

@@ -180,8 +180,8 @@ def packed_and_unpacked_loss(architecture, attention, flatten, use_cache=False, 
     return model(**batch, **mask, use_cache=use_cache).loss.item(), unpacked.item()
 
 
-def train_on_packs(folder, collates_samples=False, claims_flash_attention=False, **options):
-    model, dataset = causal_model(), make_dataset("packs")
+def train_on_packs(folder, architecture="llama", collates_samples=False, claims_flash_attention=False, **options):
+    model, dataset = causal_model(architecture), make_dataset("packs")
     collator = DataCollatorWithFlattening() if collates_samples else None
     if claims_flash_attention:
         model.config._attn_implementation_internal, collator = "flash_attention_2", PackCollator()
