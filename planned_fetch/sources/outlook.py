@@ -1,11 +1,13 @@
 """What a source is told of the reads to come."""
 
+import functools
 import os
 from collections.abc import Callable
 
 import attrs
 import numpy as np
 
+from planned_fetch.arguments import MAX_INT64
 from planned_fetch.planning.keys import Indices
 from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.planner import Planner
@@ -25,6 +27,8 @@ class Outlook:
     window_blocks: int | None
     _planner: Planner
     _indices_in: Callable[[list[StepPlan]], tuple[Indices, Indices]]
+    # Those to look ahead in. `share_size` and `epoch_around` keep to them.
+    steps: range = range(MAX_INT64)
 
     @property
     def is_shuffled(self) -> bool:
@@ -33,12 +37,14 @@ class Outlook:
     @property
     def name(self) -> str:
         """The same for equal outlooks."""
-        return f"{self.token} {self.rank}/{self.world_size}"
+        return f"{self.token} {self.rank}/{self.world_size} from {self.steps.start}"
 
-    @property
+    @functools.cached_property
     def share_size(self) -> int:
-        """The most keys that this rank has in a step, of all sources together."""
-        return -(-min(self._planner.global_batch_size, self._planner.length) // self.world_size)
+        """About how many keys this rank has in a step, of all sources together."""
+        settings = self._planner._timeline.at(self.steps.start).settings
+        keys = settings.global_batch_size * max(part.keys_per_unit for part in settings.inventory.parts.values())
+        return -(-keys // self.world_size)
 
     @property
     def ranks_on_this_machine(self) -> int:
@@ -54,7 +60,14 @@ class Outlook:
         return self._indices_in([self._planner.plan(step).for_rank(self.rank, self.world_size) for step in steps])
 
     def epoch_around(self, step: int) -> range:
-        return self._planner.steps(self._planner.plan(step).epoch)
+        epoch = self._planner.steps(self._planner.plan(step).epoch)
+        return range(max(epoch.start, self.steps.start), min(epoch.stop, self.steps.stop))
+
+    def between_amendments(self, step: int) -> "Outlook":
+        """Of only the steps that have the same batch size and weights as this one."""
+        timeline = self._planner._timeline
+        stop = next((segment.first_step for segment in timeline.segments if segment.first_step > step), MAX_INT64)
+        return attrs.evolve(self, steps=range(timeline.at(step).first_step, stop))
 
     def of_all_ranks(self) -> "Outlook":
         return attrs.evolve(self, rank=0, world_size=1)

@@ -12,6 +12,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch.distributed as dist
 from torch.utils.data import ConcatDataset, Subset
 
 from planned_fetch import (
@@ -53,9 +54,9 @@ def numbers(tmp_path_factory):
     return write_numbers(tmp_path_factory.mktemp("numbers") / "rows.parquet", BLOCKS, BLOCK_LENGTH)
 
 
-def open_rows(path, shuffle, cache_dir=None, cache_bytes=BUDGET):
+def open_rows(path, shuffle, cache_dir=None, cache_bytes=BUDGET, batch_size=64):
     dataset = ParquetRows(path, cache_bytes=cache_bytes, cache_dir=cache_dir)
-    return dataset, Planner(dataset, global_batch_size=64, seed=3, shuffle=shuffle)
+    return dataset, Planner(dataset, global_batch_size=batch_size, seed=3, shuffle=shuffle)
 
 
 @pytest.mark.parametrize(("shuffle", "most_passes"), list(zip(SHUFFLES, [1.05, 15, 1.15], strict=True)))
@@ -70,10 +71,8 @@ def test_an_epoch_of_a_table_ten_times_the_cache(numbers, tmp_path, shuffle, mos
 
 
 def read_in_step(rank, path, shuffle, cache_dir):
-    import torch.distributed as dist
-
     warnings.simplefilter("ignore")
-    dataset, planner = open_rows(path, shuffle, cache_dir)
+    dataset, planner = open_rows(path, shuffle, cache_dir, batch_size=256)
     settings = {"rank": rank, "world_size": 2, "num_workers": 2, "multiprocessing_context": "fork"}
     return passes(read_steps(dataset, planner, planner.steps(0), dist.barrier, prefetch_factor=2, **settings), dataset)
 
@@ -94,14 +93,21 @@ def test_a_machine_takes_out_the_rows_of_its_own_ranks(numbers, tmp_path, monkey
         found.append(passes(stats, dataset))
     # One pass, and what fits of the next.
     assert 1 <= found[0] < 1.5
-    assert found[1] < 0.2
+    assert found[1] < 0.05
 
 
-def test_a_resume_reads_only_the_window_and_the_next_few_blocks(numbers):
-    dataset, planner = open_rows(numbers, SHUFFLES[2], cache_bytes=2**28 // 2)
+def test_spans_shrink_when_an_amendment_enlarges_the_batch(numbers):
+    dataset, planner = open_rows(numbers, True, batch_size=16)
+    planner = planner.amend(5, global_batch_size=512)
+    # A pass before the amendment, and three for a fifth of the table after it.
+    assert passes(read_steps(dataset, planner, range(5 + 24)), dataset) <= 4.5
+
+
+def test_a_resume_reads_only_the_window_for_its_first_batch(numbers):
+    dataset, planner = open_rows(numbers, SHUFFLES[2], cache_bytes=4 * BUDGET)
     middle = planner.steps_per_epoch // 2 + 3
     read_steps(dataset, planner, range(middle, middle + 1), finish_reading_ahead)
-    assert WINDOW < dataset._meter.total().requests <= WINDOW + 6
+    assert WINDOW <= dataset._meter.total().requests <= WINDOW + 1
 
 
 @pytest.mark.parametrize("shuffle", [False, SHUFFLES[2]])
@@ -162,9 +168,8 @@ def test_killed_workers_change_no_batch(numbers, tmp_path):
 def assert_as_without_a_plan(dataset, unplanned, shuffle, execution):
     planner = Planner(dataset, global_batch_size=8, seed=1, shuffle=shuffle)
     with PlannedSampleLoader(dataset, planner, collate_fn=list, **execution) as loader:
-        for _ in range(2):
-            for samples in loader:
-                assert_same(samples, [unplanned[key.dataset_index] for key in loader.last_plan.keys])
+        for samples in itertools.chain(loader, itertools.islice(loader, 3)):
+            assert_same(samples, unplanned.__getitems__(loader.last_plan.keys.indices()))
 
 
 @pytest.mark.parametrize("shuffle", SHUFFLES)

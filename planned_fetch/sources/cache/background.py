@@ -64,7 +64,7 @@ class Background:
         while True:
             with self._lock:
                 if not self._queue:
-                    self._threads.remove(threading.current_thread())
+                    self._threads.discard(threading.current_thread())
                     return None
                 for place, parcel in enumerate(self._queue):
                     if not self._cache.is_being_made(parcel.key):

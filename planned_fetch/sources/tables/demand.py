@@ -77,7 +77,7 @@ def advice_on(blocks: Blocks, outlook: Outlook, requests_for: RequestsFor) -> st
     if len(blocks) <= 1 or table_bytes <= USABLE_SHARE * budget_bytes:
         return None
     said = []
-    demand = demand_at(0, blocks, sizes, outlook, requests_for)
+    demand = demand_at(0, blocks, sizes, outlook.between_amendments(0), requests_for)
     if demand.overflows:
         said.append(
             f"This order uses {demand.block_count:,} blocks of a table at once, about {_text(demand.block_bytes)} when "

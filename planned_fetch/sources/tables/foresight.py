@@ -68,10 +68,13 @@ class Foresight:
         if step in self._settled_steps:
             return
         with self._lock:
-            if self._previous is not None and step in self._previous.steps:
+            if step not in self._outlook.steps or (self._previous is not None and step in self._previous.steps):
                 return
             self._settled_steps = range(0)
-            has_moved, has_planned = self._advance(step), self._plan_further()
+            # The very first batch gets the storage to itself.
+            is_first = not self._stretches
+            has_moved = self._advance(step)
+            has_planned = is_first or self._plan_further()
             if has_moved or has_planned:
                 self._load_ahead()
             if self._pregather(step) and not has_planned:
@@ -96,10 +99,10 @@ class Foresight:
         return True
 
     def _plan_further(self) -> bool:
-        """A little at each call, so that a far horizon does not delay the first batch."""
+        """A little at each call, so that a far horizon delays no batch for long."""
         stretches, planned_until = self._stretches, self._stretches[-1].steps.stop
         quota = max(MAX_STRETCH_SAMPLES // self._outlook.share_size, 2 * self._outlook.process_count)
-        horizon = min(stretches[0].steps.stop + self._pace.ahead_steps, planned_until + quota)
+        horizon = min(stretches[0].steps.stop + self._pace.ahead_steps, planned_until + quota, self._outlook.steps.stop)
         while (step := stretches[-1].steps.stop) < horizon:
             stretches.append(self._stretch_from(step))
         return step > planned_until
@@ -147,9 +150,11 @@ class Foresight:
         for stretch in self._stretches:
             span = stretch.span
             is_seen = seen.setdefault(span, np.zeros(len(self._blocks), bool))
-            for number in stretch.numbers[~is_seen[stretch.numbers]].tolist():
+            # Only part of the next span has room, and all ranks must choose the same part.
+            numbers = stretch.numbers if span is self._stretches[0].span else np.flatnonzero(span.parcel_bytes)
+            for number in numbers[~is_seen[numbers]].tolist():
                 yield span.shelf.parcel(number), span.parcel_bytes[number]
-            is_seen[stretch.numbers] = True
+            is_seen[numbers] = True
             if stretch.payloads not in payload_spans and len(payload_spans) < _PAYLOAD_SPANS_AHEAD:
                 payload_spans.add(stretch.payloads)
                 for span in stretch.payloads:

@@ -24,6 +24,8 @@ from planned_fetch.sources.tables.sizes import guessed_sizes, measured_sizes
 
 logger = logging.getLogger("planned_fetch")
 
+# Loaders may take turns with one dataset, and threads may be on both sides of an amendment.
+_MAX_FORESIGHTS = 4
 _SMALL_TABLE_BYTES = 2**24
 # A size that is guessed from the stored one may be this many times too low.
 _WORST_COMPRESSION = 32
@@ -37,8 +39,9 @@ class _Following:
     lock: threading.Lock = attrs.Factory(threading.Lock)
     # By the outlook's name. None where looking ahead would gain nothing.
     foresights: dict[str, Foresight | None] = attrs.Factory(dict)
-    # The one that was foreseen last, and its foresight.
+    # The one that was foreseen last, and its foresight for some steps.
     outlook: Outlook | None = None
+    steps: range = range(0)
     latest: Foresight | None = None
     failed_payloads: Shelf | None = None
 
@@ -58,11 +61,9 @@ class Retrieval:
             self._following = _Following()
         following = self._following
         try:
-            if outlook is not following.outlook:
+            if outlook is not following.outlook or step not in following.steps:
                 with following.lock:
-                    if outlook.name not in following.foresights:
-                        following.foresights[outlook.name] = self._foresight(outlook, step, requests_for)
-                    following.latest, following.outlook = following.foresights[outlook.name], outlook
+                    self._follow(following, outlook, step, requests_for)
             if (foresight := following.latest) and (foresight.reads_payloads or not self._blocks.is_whole):
                 foresight.move_to(step)
         except Exception:
@@ -119,6 +120,14 @@ class Retrieval:
                 return tray.columns, places
         return None
 
+    def _follow(self, following: _Following, outlook: Outlook, step: int, requests_for: RequestsFor) -> None:
+        foresights, steady = following.foresights, outlook.between_amendments(step)
+        if steady.name not in foresights:
+            foresights[steady.name] = self._foresight(steady, step, requests_for)
+        following.latest, following.outlook, following.steps = foresights[steady.name], outlook, steady.steps
+        if len(foresights) > _MAX_FORESIGHTS and (oldest := foresights.pop(next(iter(foresights)))):
+            oldest.stop()
+
     def _foresight(self, outlook: Outlook, step: int, requests_for: RequestsFor) -> Foresight | None:
         blocks, storage = self._blocks, self._blocks.storage
         # A worker cannot know which steps will be its own, so it reads payloads ahead only if all gain by it.
@@ -134,7 +143,7 @@ class Retrieval:
             return as_arrays(pace_for(demand_at(step, blocks, sizes, outlook, requests_for), blocks, sizes, outlook))
 
         # The processes that share a cache must cut the steps alike.
-        settings = outlook.token, outlook.world_size, outlook.ranks_on_this_machine, outlook.process_count
+        settings = outlook.of_all_ranks().name, outlook.world_size, outlook.ranks_on_this_machine, outlook.process_count
         pace = from_arrays(blocks.remembered(f"pace {settings} {blocks.cache.budget_bytes}", set_pace))
         return Foresight(blocks, outlook, requests_for, pace)
 

@@ -1,0 +1,55 @@
+"""Reading the BLOBs of coming steps together."""
+
+import pyarrow as pa
+import pytest
+
+from planned_fetch import FetchError, PaimonRows, PaimonWindows, PlannedSampleLoader, Planner
+from tests.paimon_tables import episodes, write_multimodal
+from tests.sources.comparing import assert_same
+
+IMAGES = [None if row % 50 == 7 else b"%04d" % row * (0 if row == 9 else 1000) for row in range(400)]
+
+
+def write_images(warehouse):
+    rows = pa.table({"id": range(len(IMAGES)), "image": pa.array(IMAGES, pa.large_binary())})
+    write_multimodal(warehouse, rows, commits=2)
+
+
+def loader_of(dataset, **options):
+    return PlannedSampleLoader(dataset, Planner(dataset, global_batch_size=4), collate_fn=list, **options)
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_an_epoch_takes_far_fewer_requests_than_steps(tmp_path, tmp_path_factory, proxy, remote_table, num_workers):
+    write_images(tmp_path)
+    dataset = PaimonRows(remote_table(), cache_dir=tmp_path_factory.mktemp("cache") if num_workers else None)
+    with loader_of(dataset, num_workers=num_workers) as loader:
+        samples = [sample for batch in loader for sample in batch]
+    assert {int(sample["id"]): sample["image"] for sample in samples} == dict(enumerate(IMAGES))
+    assert sum(request.path.endswith(".blob") for request in proxy.requests) < 20
+    assert loader.stats().bytes_used == pytest.approx(sum(map(len, filter(None, IMAGES))), rel=0.01)
+
+
+def test_windows_of_blobs_through_a_cache_that_holds_few(tmp_path, proxy, remote_table):
+    table = write_multimodal(tmp_path, episodes([20] * 6, images=True), commits=2)
+    settings = {
+        "columns": "image",
+        "frame_offsets": {"image": [-1, 2]},
+        "boundary": "pad",
+        "pad_values": {"image": b""},
+    }
+    local, remote = PaimonWindows(table, **settings), PaimonWindows(remote_table(), cache_bytes=40_000, **settings)
+    with loader_of(remote) as loader:
+        for samples in loader:
+            assert_same(samples, local.__getitems__(loader.last_plan.keys.indices()))
+            assert remote._table.retrieval._following.latest.payload_shelves
+
+
+def test_a_corrupt_blob_fails_only_its_own_step(tmp_path, proxy, remote_table):
+    write_images(tmp_path)
+    for path in tmp_path.rglob("*.blob"):
+        path.write_bytes(path.read_bytes().replace(b"0123" * 1000, b"0124" * 1000))
+    dataset = PaimonRows(remote_table())
+    with loader_of(dataset) as loader, pytest.raises(FetchError, match="corrupt") as raised:
+        list(loader)
+    assert raised.value.step == Planner(dataset, global_batch_size=4).locate(123) > 0
