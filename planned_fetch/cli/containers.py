@@ -5,6 +5,7 @@ import json
 import pickle
 import warnings
 import zipfile
+import zlib
 from collections import OrderedDict
 from collections.abc import Collection
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import Any
 
 # Of JSON, of a torch file without its tensors, and of a distributed checkpoint's metadata.
 MAX_BYTES = 2**26
+MAX_CONTAINERS = 2**20
+_MAX_JSON_VALUES = 2**22
 _MAX_DISTRIBUTED_VALUES = 1024
 _ZIP_MAGIC = b"PK\x03\x04"
 _PICKLE_MAGIC = b"\x80"
@@ -38,7 +41,13 @@ def _file(path: Path, wanted: Collection[str]) -> Any:
             return _torch_file(path)
         if head.startswith(_PICKLE_MAGIC):
             raise ValueError("is a bare pickle, which is never loaded. Save the state with json or torch.save.")
-        data = _within_limit(head + file.read(MAX_BYTES))
+        return _json(_within_limit(head + file.read(MAX_BYTES)), wanted)
+
+
+def _json(data: bytes, wanted: Collection[str]) -> Any:
+    # Counted first, since parsing so many would take long.
+    if data.count(b"{") + data.count(b"[") > MAX_CONTAINERS or data.count(b",") > _MAX_JSON_VALUES:
+        raise ValueError("has over 2**20 brackets or 2**22 commas. Save the loader's state in a file of its own.")
 
     def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found = dict(pairs)
@@ -85,16 +94,26 @@ class _InertUnpickler(pickle._Unpickler):
         return _Inert
 
 
-def _torch_file(source: Path | io.BytesIO) -> Any:
+def _require_whole(source: Path | io.BytesIO) -> None:
+    """torch does not look at the checksum, so it would read a damaged step as another step."""
     try:
         with zipfile.ZipFile(source) as archive:
-            sizes = [each.file_size for each in archive.infolist() if each.filename.endswith("/data.pkl")]
-    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+            pickles = [each for each in archive.infolist() if each.filename.endswith("/data.pkl")]
+            is_too_large = sum(each.file_size for each in pickles) > MAX_BYTES
+            for each in pickles:
+                # torch can be told to write 0 for it.
+                if each.CRC and not is_too_large:
+                    archive.read(each)
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError):
         raise ValueError("begins as a torch.save file does, but is cut short or damaged.") from None
-    if not sizes:
+    if not pickles:
         raise ValueError("is a zip file, but not one that torch.save wrote.")
-    if max(sizes) > MAX_BYTES:
+    if is_too_large:
         raise ValueError(f"is over the limit of {MAX_BYTES >> 20} MiB without its tensors.")
+
+
+def _torch_file(source: Path | io.BytesIO) -> Any:
+    _require_whole(source)
     import torch
 
     def rewound() -> Any:

@@ -18,14 +18,19 @@ from planned_fetch.cli.saved import Saved
 from planned_fetch.cli.steps import Shares, keys_of_step, steps_of_samples
 from planned_fetch.cli.summaries import comparison, summary
 
-_NUMBER = click.IntRange(0, MAX_INT64)
-_POSITIVE = click.IntRange(1, MAX_INT64)
+
+class _Whole(click.IntRange):
+    name = "whole number"
+
+
+_NUMBER = _Whole(0, MAX_INT64)
+_POSITIVE = _Whole(1, MAX_INT64)
 # Whether it can be read is found by reading it, which refuses in one line.
 _INPUT = click.Path(path_type=Path, readable=False)
 _OUTPUT = click.Path(path_type=Path, dir_okay=False, writable=True)
 
 
-def _number_option(name: str, kind: click.IntRange, help: str, **settings: Any) -> Callable[[Any], Any]:
+def _number_option(name: str, kind: _Whole, help: str, **settings: Any) -> Callable[[Any], Any]:
     """click would print each range, bounds of nineteen digits and all."""
     return click.option(name, type=lambda text: kind(text), metavar="N", help=help, **settings)
 
@@ -35,7 +40,7 @@ _step = click.argument("step", type=_NUMBER)
 _key = click.option("--key", metavar="A.B", help="Which state, if the file holds several.")
 _FACTORY_HELP = "A function that returns the run's loader, dataset or planner."
 _factory = functools.partial(click.option, "--factory", metavar="MODULE:FUNCTION", help=_FACTORY_HELP)
-_world_size = _number_option("--world-size", click.IntRange(1, 2**16), "Divide steps among N ranks.", default=1)
+_world_size = _number_option("--world-size", _Whole(1, 2**16), "Divide steps among N ranks.", default=1)
 _rank = _number_option("--rank", _NUMBER, "Only this rank's share.")
 
 
@@ -77,7 +82,7 @@ def _made(factory: str | None, saved: Checkpoint | None) -> Any:
 @_state
 @_key
 def inspect(state: Path, key: str | None) -> Report:
-    """Describe a checkpoint: position, dataset, settings and amendments."""
+    """Describe a checkpoint's position, dataset and plan."""
     return summary(Saved.read(state, key))
 
 
@@ -164,7 +169,7 @@ def simulate(
     plot: Path | None,
     key: str | None,
 ) -> Report:
-    """Measure a run's plan without reading data: shares, repeats, fill, bytes."""
+    """Measure a run's plan without reading any data."""
     from planned_fetch.cli.simulation import simulated
 
     saved = Saved.read(state, key).checkpoint if state else None
@@ -182,7 +187,7 @@ def simulate(
 
 @_command
 @click.argument("factory")
-@_number_option("--steps", click.IntRange(2, 10_000), "How many steps to compare. Default: 8.", default=8)
+@_number_option("--steps", _Whole(2, 10_000), "How many steps to compare. Default: 8.", default=8)
 def check(factory: str, steps: int) -> Report:
     """Check that a dataset resumes exactly. Exits with 1 if it does not.
 
@@ -199,7 +204,7 @@ def check(factory: str, steps: int) -> Report:
 @_command
 @click.argument("factory")
 @_number_option("--batch-size", _POSITIVE, "One rank's. Default: the loader's global one, or 32.")
-@_number_option("--max-workers", click.IntRange(0, 1024), "Default: the number of CPUs.")
+@_number_option("--max-workers", _Whole(0, 1024), "Default: the number of CPUs.")
 @click.option("--seconds", type=click.FloatRange(0.01, 3600), default=2.0, help="For each trial. Default: 2.")
 def tune(factory: str, batch_size: int | None, max_workers: int | None, seconds: float) -> Report:
     """Find the fastest workers and threads, beside torch's loader.

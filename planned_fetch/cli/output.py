@@ -86,7 +86,7 @@ def _rows(rows: Sequence[Mapping[str, Any]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     names = [name for name in rows[0] if any(row[name] is not None for row in rows)]
     for name in names:
-        is_numeric = any(type(row[name]) in (int, float) for row in rows)
+        is_numeric = all(type(row[name]) in (int, float) for row in rows if row[name] is not None)
         table.add_column(_heading(name), justify="right" if is_numeric else "left", overflow="fold")
     for row in rows:
         table.add_row(*(Text(_text(name, row[name])) for name in names))

@@ -9,6 +9,8 @@ from planned_fetch.identity.datasets import describe, is_a
 from planned_fetch.identity.description import split_field_name
 from planned_fetch.loader.resuming import epoch_for
 from planned_fetch.planning.fitting import describe_settings
+from planned_fetch.planning.inputs.inventory import sources_of
+from planned_fetch.planning.inputs.packed import Packed
 from planned_fetch.planning.planner import Planner, planner_of
 from planned_fetch.planning.restoring import Stock
 
@@ -27,7 +29,8 @@ def missing_inputs(saved: Checkpoint) -> list[str]:
 def rebuilt(saved: Checkpoint, made: Any = None) -> Planner:
     """`made` is what the factory returned. The settings and amendments are always the checkpoint's."""
     dataset, own = dataset_and_planner(made)
-    given = [] if dataset is None else ["lengths", "blocks"]
+    is_packed = any(isinstance(source, Packed) for source in sources_of(dataset).values())
+    given = ["lengths"] * is_packed + ["blocks"] * (dataset is not None)
     if own is not None:
         planner = planner_of(Stock.of_timeline(own._timeline).timeline(saved.history, saved.seed))
     elif missing := [name for name in missing_inputs(saved) if name not in given]:

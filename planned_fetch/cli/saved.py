@@ -1,5 +1,6 @@
 """Finding a loader's state in whatever was saved around it."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -7,11 +8,11 @@ from typing import Any
 import attrs
 
 from planned_fetch.checkpoint.state import Checkpoint, CheckpointMismatch
-from planned_fetch.cli.containers import content_of
+from planned_fetch.cli.containers import MAX_CONTAINERS, content_of
 from planned_fetch.cli.output import Refusal
 
-MAX_DEPTH = 32
-_MAX_CONTAINERS = 2**20
+_MAX_DEPTH = 32
+_CONTAINERS = (dict, list, tuple)
 _KEYS = ("version", "step", "epoch", "seed", "dataset", "plan")
 # Where our integrations put the state to resume from. Lightning keeps another, which may be ahead of the model.
 _OUR_KEY = "planned_fetch"
@@ -45,18 +46,18 @@ def _candidates(content: Any) -> Iterator[tuple[_Place, dict[str, Any]]]:
     seen = set()
     while waiting:
         place, value = waiting.pop()
-        if id(value) in seen or not isinstance(value, dict | list | tuple):
+        if id(value) in seen or not isinstance(value, _CONTAINERS):
             continue
         seen.add(id(value))
-        if len(place) > MAX_DEPTH:
-            raise ValueError(f"is nested more than {MAX_DEPTH} levels deep.")
-        if len(seen) + len(waiting) > _MAX_CONTAINERS:
+        if len(place) > _MAX_DEPTH:
+            raise ValueError(f"is nested more than {_MAX_DEPTH} levels deep.")
+        if len(seen) + len(waiting) > MAX_CONTAINERS:
             raise ValueError("has over 2**20 lists and dicts. Save the loader's state in a file of its own.")
         if isinstance(value, dict) and len(own := {name: value[name] for name in _KEYS if name in value}) > 3:
             yield place, own
         members = value.items() if isinstance(value, dict) else enumerate(value)
-        inner = (((*place, name), member) for name, member in members if isinstance(member, dict | list | tuple))
-        waiting.extend(each for each, _ in zip(inner, range(_MAX_CONTAINERS + 1), strict=False))
+        inner = (((*place, name), member) for name, member in members if isinstance(member, _CONTAINERS))
+        waiting.extend(itertools.islice(inner, MAX_CONTAINERS + 1))
 
 
 def _chosen(candidates: list[tuple[_Place, dict[str, Any]]], key: str | None) -> tuple[str, dict[str, Any]]:

@@ -5,6 +5,7 @@ import os
 import random
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,11 +16,14 @@ from planned_fetch import (
     DataLoader,
     Mixture,
     Packed,
+    PaimonWindows,
     ParquetRows,
     PlannedSampleLoader,
     Planner,
     rng,
+    snapshot_of,
 )
+from tests.paimon_tables import open_table
 
 LENGTHS = np.random.default_rng(0).integers(1, 60, 300)
 SCATTERED = list(range(0, 6000, 2))
@@ -213,3 +217,10 @@ def global_noise(sample):
 
 def noisy_transform():
     return PlannedSampleLoader(Numbers(), Planner(100, global_batch_size=4), transform=global_noise)
+
+
+def paimon_windows(state=None):
+    table = open_table(Path(os.environ["TEST_TABLE"]))
+    settings = {"frame_offsets": {"action": [0, 1]}, "boundary": "pad"}
+    dataset = PaimonWindows(table, columns=["action", "image"], **settings, **snapshot_of(state))
+    return PlannedSampleLoader(dataset, Planner(dataset, global_batch_size=4))

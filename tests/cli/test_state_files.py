@@ -80,6 +80,12 @@ def test_a_torch_file_is_read_without_running_what_else_is_in_it(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_changed_byte_in_a_torch_file_is_not_read_as_another_step(tmp_path):
+    torch.save(STATE, path := tmp_path / "a.pt")
+    path.write_bytes(path.read_bytes().replace(pickle.BININT1 + bytes([130]), pickle.BININT1 + bytes([131]), 1))
+    assert "damaged" in refusal("inspect", path)
+
+
 def test_of_lightnings_two_states_the_one_that_resumes_is_taken(tmp_path):
     loops = {"fit_loop": {"state_dict": {"combined_loader": [state_of(PLANNER, 131)]}}}
     torch.save({"loops": loops, "planned_fetch": {"loader": STATE, "total_batches": 130}}, tmp_path / "last.ckpt")
@@ -117,6 +123,7 @@ BAD_FILES = {
     "long number": ('{"step": ' + "9" * 10_000 + "}", "neither valid JSON"),
     "key twice": (TEXT[:-1] + ', "step": 131}', "one of its keys twice"),
     "very deep": ("[" * 10**6, "nested too deeply"),
+    "wide": ("[" + "{}," * 2**20 + "0]", "over 2**20 brackets"),
     "deep": ("[" * 40 + TEXT + "]" * 40, "more than 32 levels"),
     "no state": ('{"step": 3}', "holds no loader's state"),
     "missing key": (TEXT.replace('"seed"', '"sed"'), "lacks the keys ['seed']"),
