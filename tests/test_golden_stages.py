@@ -76,8 +76,8 @@ GOLDEN = {
     ),
     "mixed packs": (
         "a/length=3000;b/length=9;kind=mixture;length=3009",
-        "a/capacity=64;a/lengths=#6ee67c34024721cb;a/oversized=split;a/weight=3.0;b/capacity=8;"
-        "b/lengths=#419ce84f0e9d8926;b/oversized=error;b/weight=1.0;drop_last=False;global_batch_size=16;"
+        "a/capacity=64;a/lengths=#6ee67c34024721cb;a/oversized=split;a/weight=0.75;b/capacity=8;"
+        "b/lengths=#419ce84f0e9d8926;b/oversized=error;b/weight=0.25;drop_last=False;global_batch_size=16;"
         "shuffle=True",
         "cfa581f3546b2277",
         "14b91dd8af8e63bd",
@@ -104,10 +104,10 @@ GOLDEN = {
     ),
     "amended mixture": (
         "code%2F%C3%A9/length=40;kind=mixture;length=3043;rare/length=3;web/length=3000",
-        "@4:code%2F%C3%A9/weight=0.0;@4:rare/weight=1.0;@4:web/weight=1.0;code%2F%C3%A9/weight=0.29;drop_last=True;"
+        "@4:code%2F%C3%A9/weight=0.0;@4:rare/weight=0.5;@4:web/weight=0.5;code%2F%C3%A9/weight=0.29;drop_last=True;"
         "global_batch_size=16;rare/weight=0.01;shuffle=True;web/weight=0.7",
-        "45611b18b01ea40e",
-        "7c9231a21134f9f0",
+        "95e5802e7f44d02b",
+        "dd4058b8435b39eb",
     ),
     "amended packs": (
         "length=3000",

@@ -4,6 +4,7 @@
 the fields that it changed of the dataset's identity, since `dataset` is always the latest. An empty value is none.
 """
 
+import functools
 import itertools
 import re
 from collections import Counter, defaultdict
@@ -14,13 +15,13 @@ from planned_fetch.checkpoint.exclusions import MAX_EXCLUDED, parse_runs
 from planned_fetch.identity.description import Description, field_name, split_field_name
 
 MAX_AMENDMENTS = 1000
-# Each amendment is held with all its settings, so many of them over many sources are refused.
-_MAX_FIELDS = 2**22
+MAX_TEXT_LENGTH = 2**22
+# Each amendment is held with all the settings then in force.
+_MAX_SETTINGS = 2**22
 _AMENDED = re.compile(r"@(\d{1,19})(?:\.(\d{1,4}))?:(was:)?([^:@]+)")
-_AMENDABLE = frozenset({"global_batch_size", "weight", "epoch_size", "lengths", "blocks"})
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, cache_hash=True)
 class Change:
     """All that is in force from a step on, and what else happened there."""
 
@@ -31,12 +32,9 @@ class Change:
     # Pairs of a source and its indices, as text.
     exclude: tuple[tuple[str, str], ...] = ()
 
-    def can_become(self, later: "Change") -> bool:
-        """Whether an amendment could make the difference in settings. Sources may come and go."""
-        both = {""} | (self.dataset.sources().keys() & later.dataset.sources().keys())
-        differing = map(split_field_name, self.settings.differences(later.settings))
-        are_alike = bool(self.dataset.sources()) == bool(later.dataset.sources())
-        return are_alike and all(name in _AMENDABLE or source not in both for source, name in differing)
+    @property
+    def identities(self) -> dict[str, Description]:
+        return self.dataset.sources() or {"": self.dataset}
 
 
 @attrs.frozen
@@ -53,8 +51,7 @@ class History:
                 amended[int(match[1]), int(match[2] or 0)][bool(match[3])][match[4]] = value
             elif "@" in name or ":" in name:
                 raise ValueError(f"its plan has the unknown field {name!r:.60}")
-        if len(amended) > MAX_AMENDMENTS or len(amended) * (len(plan.fields) + len(dataset.fields)) > 4 * _MAX_FIELDS:
-            raise ValueError(f"its plan has {len(amended)} amendments, which is over the limit")
+        require_within_limits(len(amended), dataset, plan)
         places, datasets = sorted(amended), [dataset]
         for place in reversed(places):
             datasets.append(datasets[-1].patched(amended[place][1]))
@@ -74,12 +71,8 @@ class History:
     def as_plan(self) -> Description:
         fields, seen = dict(self.start.settings.fields), Counter[int]()
         for before, change in itertools.pairwise(self.all):
-            own = {name: now or "" for name, (_, now) in before.settings.differences(change.settings).items()}
-            own |= {f"was:{name}": was or "" for name, (was, _) in before.dataset.differences(change.dataset).items()}
-            own |= {field_name(source, "exclude"): text for source, text in change.exclude}
-            own |= {"skip_steps": str(change.skip_steps)} if change.skip_steps else {}
             place = f"@{change.at_step}" + (f".{seen[change.at_step]}" if seen[change.at_step] else "")
-            fields |= {f"{place}:{name}": value for name, value in own.items()}
+            fields |= {f"{place}:{name}": value for name, value in _written(before, change)}
             seen[change.at_step] += 1
         return Description(tuple(sorted(fields.items())))
 
@@ -87,21 +80,27 @@ class History:
         """All that the steps before this one depend on."""
         return History(self.start, tuple(change for change in self.changes if change.at_step < step))
 
-    def continued_by(self, other: "History", step: int) -> "History":
-        """Our past, and from `step` on the other's settings, exclusions and amendments."""
-        past, theirs = self.before(step), other.before(step)
-        last, target = past.all[-1], attrs.evolve(theirs.all[-1], at_step=step, skip_steps=0, exclude=())
-        bridge = [] if (last.settings, last.dataset) == (target.settings, target.dataset) else [target]
-        excluded = {change.exclude for change in past.all}
-        bridge += [attrs.evolve(target, exclude=own.exclude) for own in theirs.changes if own.exclude not in excluded]
-        return History(past.start, (*past.changes, *bridge, *other.changes[len(theirs.changes) :]))
 
-    def can_be_continued_by(self, other: "History", step: int) -> bool:
-        past, theirs = self.before(step), other.before(step)
-        skips = [
-            {(change.at_step, change.skip_steps) for change in each.all if change.skip_steps} for each in (past, theirs)
-        ]
-        return past.all[-1].can_become(theirs.all[-1]) and skips[1] <= skips[0]
+def require_within_limits(amendment_count: int, dataset: Description, plan: Description) -> None:
+    """Asked by a planner too, so that no checkpoint is written which could not be read."""
+    names = {name.rpartition(":")[2] for name, _ in plan.fields}
+    if amendment_count > MAX_AMENDMENTS or amendment_count * max(len(names), len(dataset.fields) // 4) > _MAX_SETTINGS:
+        raise ValueError(
+            f"{amendment_count} amendments of a plan with {len(names)} settings are over the limit: there may be "
+            f"{MAX_AMENDMENTS}, and 2**22 in the product of the two."
+        )
+    if sum(len(name) + len(value) + 2 for name, value in plan.fields) > MAX_TEXT_LENGTH:
+        raise ValueError(f"With its amendments, the plan is over the limit of {MAX_TEXT_LENGTH} characters.")
+
+
+@functools.lru_cache(maxsize=MAX_AMENDMENTS)
+def _written(before: Change, change: Change) -> tuple[tuple[str, str], ...]:
+    return (
+        *((name, now or "") for name, (_, now) in before.settings.differences(change.settings).items()),
+        *((f"was:{name}", was or "") for name, (was, _) in before.dataset.differences(change.dataset).items()),
+        *((field_name(source, "exclude"), text) for source, text in change.exclude),
+        *([("skip_steps", str(change.skip_steps))] if change.skip_steps else []),
+    )
 
 
 def _change(at_step: int, fields: dict[str, str], settings: Description, dataset: Description) -> Change:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping
 
+from planned_fetch.checkpoint.continuation import can_continue, continued
 from planned_fetch.checkpoint.exclusions import parse_runs
 from planned_fetch.checkpoint.history import Change, History
 from planned_fetch.checkpoint.state import Checkpoint, CheckpointMismatch
@@ -32,9 +33,8 @@ def shares_past(saved: Checkpoint, current: Checkpoint) -> bool:
 
 
 def can_be_amended(saved: Checkpoint, current: Checkpoint) -> bool:
-    """Whether the settings allow it. If the dataset differs, it has yet to show that it only grew."""
     has_planner = not saved.plan.get("planner")
-    return has_planner and saved.seed == current.seed and saved.history.can_be_continued_by(current.history, saved.step)
+    return has_planner and saved.seed == current.seed and can_continue(saved.history, current.history, saved.step)
 
 
 def require_same_run(saved: Checkpoint, current: Checkpoint) -> None:
@@ -56,8 +56,8 @@ def require_same_run(saved: Checkpoint, current: Checkpoint) -> None:
         remedies.append(
             f"Amend it as it was: planner{calls_of(past)}." if past.changes else "Leave those amendments out."
         )
-    if can_be_amended(saved, current) and _may_have_grown(past.all[-1].dataset, ours.all[-1].dataset):
-        fitting = calls_of(past.continued_by(ours, saved.step))
+    if can_be_amended(saved, current) and _may_have_grown(past.all[-1].identities, ours.all[-1].identities):
+        fitting = calls_of(continued(past, ours, saved.step))
         remedies.append(
             f"To go on with today's settings from step {saved.step}, that planner needs planner{fitting}. "
             'A loader with on_mismatch="amend" does this itself.'
@@ -82,7 +82,8 @@ def call_of(before: Change, change: Change) -> str:
     if "global_batch_size" in changed:
         arguments.append(f"global_batch_size={change.settings.get('global_batch_size')}")
     if before.dataset != change.dataset or changed - {"global_batch_size", "weight"}:
-        arguments.append(f"dataset=<the one of {change.dataset.get('length')} samples>")
+        sources = f" in {', '.join(map(repr, change.identities))}" if change.dataset.sources() else ""
+        arguments.append(f"dataset=<the one of {change.dataset.get('length')} samples{sources}>")
     if "weight" in changed:
         arguments.append(f"weights={_weights(change.settings)}")
     if change.skip_steps:
@@ -113,14 +114,12 @@ def _contrast(saved: str | None, found: str | None) -> str:
     return f"{saved or 'not set'} in the checkpoint, {found or 'not set'} now"
 
 
-def _may_have_grown(earlier: Description, later: Description) -> bool:
-    before, after = (each.sources() or {"": each} for each in (earlier, later))
-    lengths = [
-        [own[name].get("length") or "" for own in (before, after)]
-        for name in after
-        if before.get(name, after[name]) != after[name]
-    ]
-    return all((len(was), was) < (len(now), now) for was, now in lengths)
+def _may_have_grown(earlier: Mapping[str, Description], later: Mapping[str, Description]) -> bool:
+    def length(identity: Description) -> str:
+        return (identity.get("length") or "").zfill(20)
+
+    kept = earlier.keys() & later.keys()
+    return all(earlier[name] == later[name] or length(earlier[name]) < length(later[name]) for name in kept)
 
 
 def _dataset_remedy(dataset: Description, differing: Differences) -> str:

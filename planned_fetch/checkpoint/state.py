@@ -7,12 +7,11 @@ from typing import Any
 import attrs
 
 from planned_fetch.arguments import integer_in, seed_from
-from planned_fetch.checkpoint.history import History
+from planned_fetch.checkpoint.history import MAX_TEXT_LENGTH, History
 from planned_fetch.identity.description import Description
 
 VERSION = 1
 _KEYS = ("version", "step", "epoch", "seed", "dataset", "plan")
-_MAX_TEXT_LENGTH = 2**22
 
 
 class CheckpointMismatch(ValueError):
@@ -89,8 +88,8 @@ def _description(state: Mapping[Any, Any], key: str) -> Description:
     text = state[key]
     if not isinstance(text, str):
         raise TypeError(f"{key} must be a string, not {type(text).__name__}")
-    if len(text) > _MAX_TEXT_LENGTH:
-        raise ValueError(f"{key} is over the limit of {_MAX_TEXT_LENGTH} characters")
+    if len(text) > MAX_TEXT_LENGTH:
+        raise ValueError(f"{key} is over the limit of {MAX_TEXT_LENGTH} characters")
     try:
         return Description.parse(text)
     except ValueError as error:

@@ -43,6 +43,16 @@ def describe(dataset: Any, identity: Any = None) -> Description:
     return found.including(length=len(dataset))
 
 
+def describe_beginning(dataset: Any, length: int) -> list[Description]:
+    """The identities that one of torch's wrappers would have had while it held only its first `length` samples."""
+    if is_a(dataset, "torch", "Subset"):
+        return [_describe_subset(dataset.dataset, dataset.indices[:length]).including(length=length)]
+    if not is_a(dataset, "torch", "ConcatDataset") or length not in dataset.cumulative_sizes:
+        return []
+    parts = [describe(part) for part in dataset.datasets[: dataset.cumulative_sizes.index(length) + 1]]
+    return [_describe_parts(parts).including(kind="concat", length=length), *(parts if len(parts) == 1 else [])]
+
+
 def parts_of(dataset: Any) -> list[Any]:
     """The datasets directly inside one of torch's wrappers, or of ours."""
     if is_a(dataset, "torch", "Subset") or is_a(dataset, "planned_fetch", "Packed"):
@@ -70,7 +80,7 @@ def _declared(dataset: Any, identity: Any) -> Description:
 
 def _recognise(dataset: Any) -> Description:
     if is_a(dataset, "torch", "Subset"):
-        return _describe_subset(dataset)
+        return _describe_subset(dataset.dataset, dataset.indices)
     if parts := parts_of(dataset):
         kind = "concat" if is_a(dataset, "torch", "ConcatDataset") else "stack"
         return _describe_parts([describe(part) for part in parts]).including(kind=kind)
@@ -83,13 +93,13 @@ def _recognise(dataset: Any) -> Description:
     return Description()
 
 
-def _describe_subset(subset: Any) -> Description:
+def _describe_subset(dataset: Any, indices: Any) -> Description:
     """The whole's fields stay visible, so that a refusal names them and its snapshot can be reopened."""
-    whole = describe(subset.dataset)
+    whole = describe(dataset)
     try:
-        chosen = canonical_integers(subset.indices)
+        chosen = canonical_integers(indices)
     except (TypeError, ValueError):
-        chosen = canonical(list(subset.indices))
+        chosen = canonical(list(indices))
     outer = whole.get("subset")
     return whole.including(subset=f"{chosen} of {whole.get('length')}" + (f" in {outer}" if outer else ""))
 

@@ -38,6 +38,8 @@ class Run:
     amends_to_fit: bool
     cursor: Cursor = attrs.Factory(lambda self: Cursor(self.planner), takes_self=True)
     last_plan: StepPlan | None = None
+    # Before any amendment to fit a checkpoint. Each checkpoint is fitted to this one.
+    _given_planner: Planner | None = attrs.Factory(lambda self: self.planner, takes_self=True)
     # Drawn by this process, and so to be replaced by the first rank's.
     seed_is_free: bool = False
     _share: Share | None = None
@@ -68,9 +70,13 @@ class Run:
         return len(self.required_planner().steps(self.cursor.epoch)) * self.micro_batches
 
     def restore(self, saved: Checkpoint, *, takes_seed: bool = False) -> None:
-        choices = {"takes_seed": takes_seed, "amends": self.amends_to_fit}
-        planner = planner_for(saved, self.checkpoint(), self.planner, self.recipe.dataset, **choices)
+        given, current = self._given_planner, self.checkpoint()
+        if takes_seed and given is not None:
+            given, current = replanned(given, seed=saved.seed), attrs.evolve(current, seed=saved.seed)
+        current = attrs.evolve(current, plan=describe_settings(given))
+        planner = planner_for(saved, current, given, self.recipe.dataset, self.amends_to_fit)
         self.cursor.restore(planner, saved.step, epoch_for(saved, planner))
+        self._given_planner = given
         if planner is not None and planner != self.planner:
             self._switch_to(planner)
         self.last_plan, self._has_fetched, self._has_agreed = None, False, False
@@ -89,6 +95,7 @@ class Run:
         if planner == self.planner:
             return
         self.cursor.replan(planner)
+        self._given_planner = planner
         self._switch_to(planner)
 
     def _switch_to(self, planner: Planner) -> None:
@@ -146,7 +153,17 @@ class Run:
             self._renew_workers()
             self._workers_epoch = cursor.epoch
         share = self.ranks.resolve()
-        feed, plan = self._recognise(wanted, share)
+        feed, plan = self._recognise(self.planner, wanted, share)
+        if (
+            advance
+            and plan is None
+            and self._given_planner != self.planner
+            and self._recognise(self._given_planner, wanted, share)[1]
+        ):
+            raise ValueError(
+                "These keys are a step of the planner as it was before it was amended to fit the checkpoint, so "
+                "samples would be repeated or lost. After load_state_dict(), plan with loader.planner."
+            )
         delivers = advance and plan is not None and plan.step == cursor.step and not cursor.is_in_pass
         if delivers and feed and feed.world_size > 1:
             # The keys came from this rank's planner, so it is too late to take another's seed.
@@ -194,15 +211,17 @@ class Run:
     def _read_ahead_stop(self, epoch: int) -> int:
         return MAX_INT64 if self.window.pool.reads_across_epochs else self.required_planner().steps(epoch).stop
 
-    def _recognise(self, wanted: Wanted, share: Share) -> tuple[Feed, StepPlan] | tuple[None, None]:
+    def _recognise(
+        self, planner: Planner | None, wanted: Wanted, share: Share
+    ) -> tuple[Feed, StepPlan] | tuple[None, None]:
         """The step whose keys these are, whole or as this rank's share, if it is one that could be expected."""
-        if self.planner is None:
+        if planner is None:
             return None, None
         following = None if self._last_fetched_step is None else self._last_fetched_step + 1
         steps = [step for step in (self.cursor.step, following, wanted.step) if step is not None]
         for step in dict.fromkeys(steps):
             for rank, world_size in dict.fromkeys([(share.rank, share.world_size), (0, 1)]):
-                feed = Feed(self.planner, rank, world_size, 1, False)
+                feed = Feed(planner, rank, world_size, 1, False)
                 if wanted.are_exactly(plan := feed.plan(step)):
                     return feed, plan
         return None, None

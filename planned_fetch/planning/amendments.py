@@ -1,4 +1,4 @@
-"""A change of course, and the checks that keep it from changing the past."""
+"""A change of course."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,9 +8,9 @@ import numpy as np
 
 from planned_fetch.arguments import integer
 from planned_fetch.checkpoint.exclusions import MAX_EXCLUDED
-from planned_fetch.identity.description import Description
-from planned_fetch.planning.inputs.inventory import Inventory, Part, label_of, sources_of, unpacked
-from planned_fetch.planning.inputs.mixture import checked_weights
+from planned_fetch.planning.growth import grown, require_alike
+from planned_fetch.planning.inputs.inventory import Inventory, Part, label_of
+from planned_fetch.planning.inputs.mixture import checked_weights, shares_of
 from planned_fetch.planning.inputs.settings import Settings
 from planned_fetch.planning.keys import Indices, SampleKey
 
@@ -31,13 +31,13 @@ class Amendment:
         """`known` has the latest form of every source that there has been."""
         inventory = settings.inventory
         if self.inventory is not None:
-            _require_alike(inventory, self.inventory)
-            parts = {name: _grown(known.get(name), part) for name, part in self.inventory.parts.items()}
+            require_alike(inventory, self.inventory)
+            parts = {name: grown(known.get(name), part) for name, part in self.inventory.parts.items()}
             inventory = attrs.evolve(self.inventory, parts=parts)
         if self.weights is not None:
             if inventory.weights is None:
                 raise ValueError("weights= needs a planner whose dataset is a Mixture.")
-            inventory = attrs.evolve(inventory, weights=checked_weights(self.weights, inventory.parts))
+            inventory = attrs.evolve(inventory, weights=shares_of(checked_weights(self.weights, inventory.parts)))
         for name, indices in self.exclude.items():
             part = part_named(name, inventory.parts)
             if outside := [index for index in (indices[0], indices[-1]) if not 0 <= index < part.length]:
@@ -79,59 +79,3 @@ def _distinct(indices: Any, source: str) -> Indices:
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise TypeError(f"What is excluded of {label_of(source)} must be a list of indices, not {indices!r:.60}.")
     return np.unique(array).astype(np.int64)
-
-
-def require_growth(
-    dataset: Any, earlier: Mapping[str, Description], now: Mapping[str, Description], trusted: bool
-) -> None:
-    """Each source that was there before must begin with the samples that it had.
-
-    Our tables can check that. Of any other it is the user's word, which counts only if `trusted`.
-    """
-    for name, source in sources_of(dataset).items():
-        before, after = earlier.get(name), now[name]
-        if before is None or before == after:
-            continue
-        lengths = [int(identity.get("length") or 0) for identity in (before, after)]
-        check = getattr(unpacked(source), "_require_extends", None)
-        try:
-            if lengths[1] < lengths[0]:
-                raise ValueError(f"It had {lengths[0]} samples, and now has {lengths[1]}.")
-            if check is not None and len(before.fields) > 1:
-                check(before)
-            elif lengths[1] == lengths[0] and len(before.fields) > 1:
-                raise ValueError(f"It is as long as it was, but its identity was {before}, and now is {after}.")
-            elif not trusted:
-                raise ValueError("Only a table can prove that. If it has, say so with planner.amend(dataset=).")
-        except ValueError as error:
-            raise ValueError(f"An amendment needs {label_of(name)} to have grown only at its end. {error}") from error
-
-
-def _require_alike(earlier: Inventory, later: Inventory) -> None:
-    def traits(inventory: Inventory) -> dict[str, bool]:
-        return {
-            "is a Mixture": inventory.weights is not None,
-            "has one_source_per_step": inventory.one_source_per_step,
-            "is Packed": inventory.any_part.rule is not None,
-            "has lengths=": inventory.any_part.lengths is not None,
-            "has costs=": inventory.any_part.costs is not None,
-        }
-
-    for (trait, had), has in zip(traits(earlier).items(), traits(later).values(), strict=True):
-        if had != has:
-            which = "planner's dataset" if had else "amendment's dataset"
-            raise ValueError(f"Only the {which} {trait}. An amendment cannot change that.")
-
-
-def _grown(earlier: Part | None, later: Part) -> Part:
-    if earlier is None:
-        return later
-    if later.length < earlier.length:
-        raise ValueError(f"An amendment cannot shrink {later.label}, from {earlier.length} to {later.length} samples.")
-    if later.rule != earlier.rule:
-        raise ValueError(f"An amendment cannot change how {later.label} is packed: {earlier.rule}, not {later.rule}.")
-    if later.lengths and earlier.lengths and later.lengths.prefix(earlier.length).digest != earlier.lengths.digest:
-        raise ValueError(f"The first {earlier.length} lengths of {later.label} must stay as they were.")
-    costs = [part.costs and part.costs.digest for part in (earlier, later)]
-    is_same = (earlier.identity, earlier.settings, costs[0]) == (later.identity, later.settings, costs[1])
-    return earlier if is_same else later

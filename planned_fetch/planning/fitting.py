@@ -1,16 +1,18 @@
 """What a loader asks of its planner, besides plans."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
 import numpy as np
 
+from planned_fetch.checkpoint.continuation import continued
 from planned_fetch.checkpoint.state import Checkpoint, CheckpointMismatch
 from planned_fetch.identity.description import Description
-from planned_fetch.planning.amendments import require_growth
-from planned_fetch.planning.inputs.inventory import label_of, sources_of
-from planned_fetch.planning.inputs.mixture import Mixture
+from planned_fetch.planning.growth import require_growth
+from planned_fetch.planning.inputs.inventory import Inventory, label_of, sources_of
+from planned_fetch.planning.inputs.mixture import Mixture, shares_of
 from planned_fetch.planning.inputs.packed import Packed
 from planned_fetch.planning.inputs.settings import Settings
 from planned_fetch.planning.keys import Indices
@@ -58,54 +60,54 @@ def epochs_of(planner: Planner, keys: Units) -> Indices:
 
 def amended_to_fit(planner: Planner, dataset: Any, saved: Checkpoint, current: Checkpoint) -> Planner:
     """A planner with the checkpoint's past, and from there on this planner's settings and future."""
-    history = saved.history.continued_by(current.history, saved.step)
-    earlier = {
-        name: own for change in saved.history.before(saved.step).all for name, own in _each(change.dataset).items()
-    }
+    earlier = {name: own for change in saved.history.before(saved.step).all for name, own in change.identities.items()}
+
+    def refusal(cause: Exception) -> CheckpointMismatch:
+        return CheckpointMismatch(f"The plan cannot be amended to fit the checkpoint. {cause}")
+
     try:
-        require_growth(dataset, earlier, _each(current.dataset), trusted=False)
+        require_growth(dataset, earlier, current.history.all[-1].identities, trusted=False)
     except ValueError as error:
-        raise CheckpointMismatch(str(error)) from error
-    return planner_of(Stock.of_timeline(planner._timeline).timeline(history, planner.seed))
+        raise refusal(error) from error
+    history = continued(saved.history, current.history, saved.step)
+    return planner_of(Stock.of_timeline(planner._timeline).timeline(history, planner.seed, refusal))
 
 
 def require_made_for(planner: Planner, dataset: Any, identity: Callable[[], Description]) -> None:
-    """Refuse a dataset other than the planner's latest. A source known only by its length fits any of that length."""
+    """Refuse a dataset other than the planner's latest."""
     inventories = [segment.settings.inventory for segment in planner._timeline.segments]
-    parts, sources = inventories[-1].parts, sources_of(dataset)
-    differences: dict[str, tuple[Any, Any]] = {}
-    if parts.keys() != sources.keys():
-        differences["the list of sources"] = [name for name in parts if name], [name for name in sources if name]
-    for name, part in () if differences else parts.items():
-        source, planned = sources[name], part.identity
-        own = dataset._identities[name] if name else Description.of(length=len(dataset))
-        found = Description.of(length=own.get("length")) if len(planned.fields) == 1 else own if name else identity()
-        if part.rule:
-            planned = planned.including(packing=_packing(part.rule, part.lengths))
-        if isinstance(source, Packed):
-            found = found.including(packing=_packing(source._rule, source._lengths))
-        suffix = f" of {label_of(name)}" if name else ""
-        differences |= {field + suffix: values for field, values in planned.differences(found).items()}
-    if (
-        not differences
-        and isinstance(dataset, Mixture)
-        and all(each.weights != dataset.weights for each in inventories)
-    ):
-        differences["weights"] = inventories[-1].weights, dataset.weights
-    if differences:
-        listing = "; ".join(
-            f"{name} is {planned!s:.200} for the planner and {found!s:.200} for the loader"
-            for name, (planned, found) in list(differences.items())[:8]
-        )
+    differences = list(itertools.islice(_differences(inventories, dataset, identity), 8))
+    if not differences:
+        return
+    listing = "; ".join(
+        f"{name} is {planned!s:.200} for the planner and {found!s:.200} for the loader"
+        for name, planned, found in differences
+    )
+    if len({inventory.identity for inventory in inventories}) > 1:
         remedy = "Give the loader the dataset of the planner's last amendment."
-        if len({inventory.identity for inventory in inventories}) == 1:
-            remedy = "Make the planner from the loader's dataset" + (", or from its length." if "" in sources else ".")
-        raise ValueError(f"The planner was made for another dataset: {listing}. {remedy}")
+    elif isinstance(dataset, Mixture | Packed):
+        remedy = "Make the planner from the loader's dataset."
+    else:
+        remedy = "Make the planner from the loader's dataset, or from its length."
+    raise ValueError(f"The planner was made for another dataset: {listing}. {remedy}")
 
 
-def _packing(rule: Any, lengths: Any) -> str:
-    return f"{rule.capacity} {rule.oversized[:5]} {lengths.digest[:9]}"
-
-
-def _each(dataset: Description) -> dict[str, Description]:
-    return dataset.sources() or {"": dataset}
+def _differences(
+    inventories: list[Inventory], dataset: Any, identity: Callable[[], Description]
+) -> Iterator[tuple[str, Any, Any]]:
+    parts, sources = inventories[-1].parts, sources_of(dataset)
+    if parts.keys() != sources.keys():
+        yield "the list of sources", list(filter(None, parts)), list(filter(None, sources))
+        return
+    for name, part in parts.items():
+        source, suffix = sources[name], f" of {label_of(name)}" if name else ""
+        # A source that the planner knows only by its length fits any of that length.
+        found = Description.of(length=len(source))
+        if len(part.identity.fields) > 1:
+            found = dataset._identities[name] if name else identity()
+        yield from ((field + suffix, *values) for field, values in part.identity.differences(found).items())
+        planned = (part.rule, part.lengths.digest) if part.rule and part.lengths else None
+        if planned != (packing := (source._rule, source._lengths.digest) if isinstance(source, Packed) else None):
+            yield f"the packing{suffix}", planned, packing
+    if isinstance(dataset, Mixture) and shares_of(dataset.weights) not in (each.weights for each in inventories):
+        yield "weights", inventories[-1].weights, dataset.weights

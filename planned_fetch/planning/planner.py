@@ -6,9 +6,11 @@ from typing import Any
 import attrs
 
 from planned_fetch.arguments import flag, integer_in, seed_from
+from planned_fetch.checkpoint.history import require_within_limits
 from planned_fetch.checkpoint.state import Checkpoint
 from planned_fetch.identity.description import Description
-from planned_fetch.planning.amendments import Amendment, checked_exclusions, part_named, require_growth
+from planned_fetch.planning.amendments import Amendment, checked_exclusions, part_named
+from planned_fetch.planning.growth import require_growth
 from planned_fetch.planning.inputs.blocks import BlockShuffle
 from planned_fetch.planning.inputs.inventory import Inventory
 from planned_fetch.planning.inputs.sampling import Sampling
@@ -53,6 +55,8 @@ class Planner:
     ) -> None:
         order: Any = shuffle
         sampling = order if isinstance(order, Sampling) else None
+        if order is BlockShuffle:
+            raise TypeError("shuffle must be BlockShuffle(), with its parentheses.")
         if not isinstance(shuffle, BlockShuffle):
             shuffle = sampling.shuffle if sampling else flag(shuffle, "shuffle")
         if isinstance(group_by_length, bool):
@@ -160,6 +164,7 @@ class Planner:
         first, latest = timeline.segments[0].settings, timeline.segments[-1].settings.inventory
         length = sum(part.length for part in first.inventory.parts.values())
         description = timeline.history.as_plan().including(costs=latest.costs_digest)
+        require_within_limits(len(timeline.history.changes), latest.identity, description)
         settings = first.global_batch_size, first.seed, first.shuffle, first.drop_last
         self.__attrs_init__(length, *settings, description, latest.identity, timeline)
 

@@ -1,7 +1,7 @@
 """From a checkpoint's history back to a timeline."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -16,8 +16,9 @@ from planned_fetch.planning.amendments import Amendment, checked_exclusions
 from planned_fetch.planning.inputs.blocks import BlockShuffle, blocks_of
 from planned_fetch.planning.inputs.inventory import Inventory, Part, argument_name, label_of, sources_of, unpacked
 from planned_fetch.planning.inputs.measures import Lengths
-from planned_fetch.planning.inputs.mixture import MAX_SOURCES, checked_weights
-from planned_fetch.planning.inputs.packed import Packed, PackRule
+from planned_fetch.planning.inputs.mixture import MAX_SOURCES, Mixture, checked_weights
+from planned_fetch.planning.inputs.packed import TOKENS, Packed, PackRule
+from planned_fetch.planning.inputs.plain import identity_of
 from planned_fetch.planning.inputs.sampling import Sampling
 from planned_fetch.planning.inputs.settings import Settings
 from planned_fetch.planning.keys import Indices
@@ -41,24 +42,17 @@ class Stock:
     @classmethod
     def of_arguments(cls, history: History, *, dataset: Any, lengths: Any, costs: Any, exclude: Any) -> "Stock":
         sources, parts = {} if dataset is None else sources_of(dataset), {}
-        latest = {name: own for change in history.all for name, own in _by_source(change).items()}
-        for name, (identity, settings) in latest.items() if sources or lengths is not None or costs is not None else ():
-            source, length = sources.get(name), _length(identity)
-            own_lengths, own_costs = (
-                given.get(name) if isinstance(given, Mapping) else given for given in (lengths, costs)
-            )
-            checked = source._lengths if isinstance(source, Packed) else None
-            if own_lengths is not None:
-                checked = Lengths.checked(own_lengths, unpacked(source), length, argument_name("lengths", name))
-            blocks = blocks_of(unpacked(source)) if settings.get("blocks") else None
-            given = Part(name=name, length=length, identity=identity, blocks=blocks, lengths=checked)
-            parts[name] = _as_recorded(name, identity, settings, given)
-            if costs is not None:
-                parts[name] = parts[name].with_costs(own_costs, unpacked(source))
-        listed = [own for each in exclude or () for own in checked_exclusions(each).values()]
+        if dataset is not None:
+            _require_same_or_longer(dataset, history.all[-1])
+        if dataset is not None or lengths is not None or costs is not None:
+            latest = {name: own for change in history.all for name, own in _by_source(change).items()}
+            parts = {name: _given(name, *own, sources.get(name), lengths, costs) for name, own in latest.items()}
+        if exclude is not None and not all(isinstance(each, Iterable) for each in exclude):
+            raise TypeError("exclude is a list with an entry for each amendment: pass exclude=[indices].")
+        listed = [own for each in (() if exclude is None else exclude) for own in checked_exclusions(each).values()]
         return cls(parts, {describe_indices(own): own for own in listed})
 
-    def timeline(self, history: History, seed: int) -> Timeline:
+    def timeline(self, history: History, seed: int, refusal: Callable[[Exception], Exception] = damaged) -> Timeline:
         if history.start.settings.get("planner"):
             raise CheckpointMismatch("The checkpoint was saved by a loader without a planner, so it holds no plan.")
         try:
@@ -67,10 +61,10 @@ class Stock:
         except CheckpointMismatch:
             raise
         except (TypeError, ValueError) as error:
-            raise damaged(error) from None
+            raise refusal(error) from None
         # Whatever was not understood shows here.
         if timeline.history != history:
-            raise damaged(ValueError("its plan has settings that this release does not know, or would not write"))
+            raise refusal(ValueError("its plan has settings that this release does not know, or would not write"))
         return timeline
 
     def _settings(self, start: Change, seed: int) -> Settings:
@@ -106,7 +100,7 @@ class Stock:
         if text not in self._exclusions:
             raise CheckpointMismatch(
                 f"The samples excluded at step {change.at_step} were too many to store, and the checkpoint has only "
-                f"their digest {text}. Give the same ones again: Planner.from_state(state, exclude=[those])."
+                f"their digest {text}. Give the same ones again: to amend(), or as Planner.from_state(exclude=[those])."
             )
         return self._exclusions[text]
 
@@ -127,6 +121,31 @@ class Stock:
             epoch_size=_number(change.settings, "epoch_size"),
             one_source_per_step=change.settings.get("one_source_per_step") == "True",
         )
+
+
+def _require_same_or_longer(dataset: Any, latest: Change) -> None:
+    """Unless the checkpoint's identity is one that was given to the loader."""
+    found = dataset._identities if isinstance(dataset, Mixture) else {"": _identity(dataset)}
+    for name, saved in latest.identities.items():
+        own = found.get(name, saved)
+        is_comparable = len(own.fields) > 1 and bool(own.get("identity")) == bool(saved.get("identity"))
+        if is_comparable and own != saved and _length(own) <= _length(saved):
+            raise CheckpointMismatch(f"The checkpoint was made with {label_of(name)} as {saved}, but this is {own}.")
+
+
+def _identity(dataset: Any) -> Description:
+    return dataset.identity if isinstance(dataset, Packed) else identity_of(dataset)[1]
+
+
+def _given(name: str, identity: Description, settings: Description, source: Any, lengths: Any, costs: Any) -> Part:
+    own_lengths, own_costs = (given.get(name) if isinstance(given, Mapping) else given for given in (lengths, costs))
+    length, checked = _length(identity), source._lengths if isinstance(source, Packed) else None
+    if own_lengths is not None:
+        checked = Lengths.checked(own_lengths, unpacked(source), length, argument_name("lengths", name))
+    blocks = blocks_of(unpacked(source)) if settings.get("blocks") else None
+    bulky = Part(name=name, length=length, identity=identity, blocks=blocks, lengths=checked)
+    part = _as_recorded(name, identity, settings, bulky)
+    return part if costs is None else part.with_costs(own_costs, unpacked(source))
 
 
 def _by_source(change: Change) -> dict[str, tuple[Description, Description]]:
@@ -150,7 +169,8 @@ def _as_recorded(name: str, identity: Description, settings: Description, latest
         if (given := getattr(latest, field, None)) is None:
             raise CheckpointMismatch(
                 f"The plan depends on the {field} of {label_of(name)}, which are not at hand: a checkpoint has only "
-                f"their digest. Pass {remedy} to Planner.from_state."
+                f"their digest. Planner.from_state takes them as {remedy}."
+                + (" In a loader's Mixture, keep the source with a weight of 0." if name else "")
             )
         bulky[field] = given.prefix(length)
         if bulky[field].digest != recorded:
@@ -159,7 +179,9 @@ def _as_recorded(name: str, identity: Description, settings: Description, latest
                 f"checkpoint, and {bulky[field].digest} now."
             )
     if (capacity := _number(settings, "capacity")) and "lengths" in bulky:
-        bulky["rule"] = PackRule.checked(capacity, settings.get("oversized"), bulky["lengths"])
+        bulky["rule"] = PackRule.checked(
+            capacity, settings.get("oversized"), settings.get("column") or TOKENS, bulky["lengths"]
+        )
     return Part(name=name, length=length, identity=identity, costs=latest.costs if latest else None, **bulky)
 
 

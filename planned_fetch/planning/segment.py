@@ -35,12 +35,10 @@ class Segment:
     _plans: Recent = attrs.field(factory=lambda: Recent(2), init=False)
 
     def __attrs_post_init__(self) -> None:
-        if self.steps_per_epoch == 0:
-            units = "packs" if self.settings.inventory.any_part.rule else "samples"
-            raise ValueError(
-                f"With drop_last=True, {self.stream.size} {units} make no step of {self.settings.global_batch_size}. "
-                "Lower global_batch_size, or keep the short step."
-            )
+        # Asking for the size of a later epoch may mean packing it. It has what is left of this one, at least.
+        is_plenty = self.excluded and self.stream.left >= 2 * self.settings.global_batch_size
+        if self.settings.drop_last and not (is_plenty and self.settings.inventory.any_part.rule):
+            _ = self.steps_per_epoch
 
     @classmethod
     def first(cls, settings: Settings) -> "Segment":
@@ -56,12 +54,19 @@ class Segment:
 
     @functools.cached_property
     def steps_per_epoch(self) -> int:
-        return self._steps_in(self.stream.size)
+        if steps := self._steps_in(self.stream.size):
+            return steps
+        units = "packs" if self.settings.inventory.any_part.rule else "samples"
+        raise ValueError(
+            f"With drop_last=True, {self.stream.size} {units} make no step of {self.settings.global_batch_size}. "
+            "Lower global_batch_size, or keep the short step."
+        )
 
     def first_step_of(self, epoch: int) -> int:
         if epoch == self.stream.epoch:
             return self.first_step
-        return self._second_epochs_step + (epoch - self.stream.epoch - 1) * self.steps_per_epoch
+        whole_epochs = epoch - self.stream.epoch - 1
+        return self._second_epochs_step + (whole_epochs and whole_epochs * self.steps_per_epoch)
 
     def plan(self, step: int) -> StepPlan:
         if self.settings.needs_whole_steps:

@@ -9,7 +9,7 @@ import numpy.typing as npt
 import torch
 
 from planned_fetch.arguments import flag, integer, integer_in
-from planned_fetch.planning.inputs.packed import Packed
+from planned_fetch.planning.inputs.packed import TOKENS, Packed
 from planned_fetch.planning.units import concatenated_ranges
 
 _IGNORED = -100
@@ -22,7 +22,7 @@ class PackCollator:
     Each pack is a row, padded to `width` or to the longest pack. With `flatten`, all are one row, without padding.
     """
 
-    column: str = "input_ids"
+    column: str = TOKENS
     width: int = 0
     pad_id: int = 0
     flatten: bool = False

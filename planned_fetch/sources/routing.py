@@ -65,7 +65,7 @@ def routes_of_keys(dataset: Any, keys: Units, positions: Sequence[int], indices:
 def routes(dataset: Any, positions: Sequence[int], indices: Sequence[Any]) -> Iterator[Route]:
     """Nothing is remembered, since a `set_epoch` or a hook may change a subset's indices."""
     if isinstance(dataset, Packed):
-        yield from routes(dataset.dataset, positions, indices)
+        yield from _packed_routes(dataset, positions, indices)
     elif _reads_as(type(dataset), Subset):
         chosen = dataset.indices
         inner = chosen[list(indices)].tolist() if hasattr(chosen, "ndim") else [chosen[i] for i in indices]
@@ -82,6 +82,19 @@ def routes(dataset: Any, positions: Sequence[int], indices: Sequence[Any]) -> It
             yield from routes(dataset.datasets[part], part_positions, part_indices)
     else:
         yield Route(dataset, style_of(dataset), positions, indices)
+
+
+def _packed_routes(packed: Packed, positions: Sequence[int], indices: Sequence[Any]) -> Iterator[Route]:
+    """A call of `__getitems__` is seeded from all its keys, so a sample that is split gets one to itself."""
+    counts = packed._rule.piece_counts(packed._lengths.values[list(indices)])
+    split = {position for position, count in zip(positions, counts.tolist(), strict=True) if count > 1}
+    for route in routes(packed.dataset, positions, indices):
+        if route.style is not Style.GETITEMS or split.isdisjoint(route.positions):
+            yield route
+            continue
+        yield from (single for single in route.singly() if single.positions[0] in split)
+        if whole := [pair for pair in zip(route.positions, route.indices, strict=True) if pair[0] not in split]:
+            yield Route(route.dataset, route.style, *zip(*whole, strict=True))
 
 
 def members(dataset: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from torch.utils.data import Subset
 
 from planned_fetch import BlockShuffle, CheckpointMismatch, DataLoader, Mixture, Packed, PlannedSampleLoader, Planner
 from tests.datasets import Numbers, Stored, indices_of, make_loader
@@ -71,6 +72,40 @@ def test_amending_on_request_keeps_the_saved_past_and_adds_the_scripts_exclusion
     assert resumed(loader.state_dict(), wanted, on_mismatch="amend").planner == loader.planner
 
 
+def test_each_checkpoint_is_fitted_to_the_planner_that_was_given():
+    wanted = Planner(DATASET, global_batch_size=6, seed=7).amend(0, exclude=range(50))
+    loader = resumed(state_at(8, PLANNER), wanted, on_mismatch="amend")
+    loader.load_state_dict(state_at(3, PLANNER))
+    assert loader.planner == resumed(state_at(3, PLANNER), wanted, on_mismatch="amend").planner
+    assert min(delivered(loader, 9)) >= 50
+
+
+def test_the_steps_of_a_superseded_planner_are_not_fetched():
+    wanted = Planner(DATASET, global_batch_size=5, seed=7)
+    loader = resumed(state_at(4, PLANNER), wanted, on_mismatch="amend")
+    with pytest.raises(ValueError, match=r"plan with loader\.planner"):
+        loader.fetch_samples(wanted.plan(4).keys)
+    assert list(loader.fetch_samples(loader.planner.plan(4).keys)) == PLANNER.plan(4).keys[:5]
+
+
+def test_amendments_that_are_left_or_that_may_now_miss_are_logged(caplog):
+    state = state_at(4, PLANNER.amend(6, exclude=[1]).amend(7, global_batch_size=3))
+    resumed(state, PLANNER.amend(5, exclude=[1]))
+    assert not caplog.messages
+    resumed(state, Planner(DATASET, global_batch_size=5, seed=7).amend(9, skip_steps=1), on_mismatch="amend")
+    _, dropped, moved = caplog.messages
+    assert "yet to amend(6, exclude=[1])" in dropped
+    assert "skip_steps at step 9" in moved
+
+
+@pytest.mark.parametrize("sizes", [{"x": 4}, {"a": 9, "B": 5}])
+def test_an_unrelated_mixture_or_a_renamed_source_is_not_amended_to(sizes):
+    before = Mixture({"a": Numbers(9), "b": Numbers(5)}, {"a": 1, "b": 1})
+    after = Mixture({name: Numbers(size) for name, size in sizes.items()}, dict.fromkeys(sizes, 1))
+    with pytest.raises(CheckpointMismatch, match="source 'b'"):
+        make_loader(after, on_mismatch="amend").load_state_dict(make_loader(before).state_dict())
+
+
 def test_amending_on_request_takes_other_weights_and_sources():
     before = Mixture({"a": Numbers(9), "b": Numbers(5)}, {"a": 1, "b": 1})
     after = Mixture({"a": Numbers(9), "c": Numbers(3)}, {"a": 1, "c": 4})
@@ -86,7 +121,7 @@ def test_amending_on_request_takes_other_weights_and_sources():
         (DATASET, Planner(DATASET, global_batch_size=10, seed=8), "seed: 7"),
         (DATASET, Planner(DATASET, global_batch_size=10, seed=7, shuffle=False), "shuffle: True"),
         (DATASET, PLANNER.amend(1, skip_steps=1), "amendments before step 5"),
-        (Numbers(120), Planner(120, global_batch_size=10, seed=7), "Only a table can prove that"),
+        (Numbers(120), Planner(120, global_batch_size=10, seed=7), "cannot show that itself"),
         (Numbers(90), Planner(90, global_batch_size=10, seed=7), "had 100 samples, and now has 90"),
     ],
 )
@@ -165,6 +200,7 @@ def test_bulky_inputs_are_passed_in_and_checked():
         (whole | {"lengths": lengths[::-1]}, "lengths of the dataset are not the checkpoint's"),
         (whole | {"dataset": Packed(Stored([1000, 3000]), lengths, 16)}, "blocks of the dataset are not"),
         (whole | {"exclude": [scattered + 1]}, "excluded at step 2"),
+        (whole | {"dataset": Subset(dataset.dataset, range(4000))}, "made with the dataset as length=4000"),
     ]:
         with pytest.raises(CheckpointMismatch, match=message):
             Planner.from_state(state, **arguments)

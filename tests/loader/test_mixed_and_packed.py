@@ -83,6 +83,17 @@ def test_a_collate_fn_gets_packs_of_pieces(execution, oversized):
         assert len({(piece["title"], piece["noise"]) for piece in own}) == 1
 
 
+class ShuffledInBulk(Numbers):
+    def __getitems__(self, indices):
+        return [100 * index + rng().permutation(LENGTHS[index]) for index in indices]
+
+
+def test_the_pieces_of_a_sample_are_of_one_reading_of_it_under_getitems_too():
+    loader = make_loader(Packed(ShuffledInBulk(len(LENGTHS)), LENGTHS, 8, oversized="split"), 2, collate_fn=list)
+    tokens = np.concatenate([sample for batch in loader for pack in batch for sample in pack])
+    assert sorted(tokens) == [100 * index + place for index, length in enumerate(LENGTHS) for place in range(length)]
+
+
 def test_the_collator_marks_the_boundaries():
     packs = [[[1, 2, 3], {"input_ids": torch.tensor([4, 5]), "labels": [4, -100]}], [[], b"\x06\x07"]]
     rows = PackCollator(width=6, pad_id=9)(packs)
@@ -166,9 +177,10 @@ def test_fetching_by_hand_delivers_steps():
     [
         (mixture(), mixture(Named(5, "b")), "length of the source 'b': 4 in the checkpoint, 5 now"),
         (mixture(), mixture(Named(4, "c")), "identity of the source 'b': b in the checkpoint, c now"),
-        (mixture(), mixture(weight=5), "weight of the source 'b': 1.0 in the checkpoint, 5.0 now"),
+        (mixture(), mixture(weight=3), "weight of the source 'b': 0.33+ in the checkpoint, 0.6 now"),
         (packed(), packed(LENGTHS[::-1]), "lengths: #"),
         (packed(), packed(oversized="alone"), "oversized: split in the checkpoint, alone now"),
+        (packed(), Packed(Documents(LENGTHS), LENGTHS, 8, oversized="split", column="weights"), "column: not set"),
         (packed(), Documents(LENGTHS), "capacity: 8 in the checkpoint, not set now"),
     ],
 )

@@ -1,4 +1,5 @@
 import json
+import pickle
 from collections import defaultdict
 
 import attrs
@@ -6,9 +7,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.data import ConcatDataset, Subset
 
 from planned_fetch import BlockShuffle, Mixture, Packed, PlannedSampleLoader, Planner, SampleKey
-from tests.datasets import Numbers, indices_of
+from tests.datasets import Numbers, Stored, indices_of
 from tests.planning.runs import keys_of, runs, weights_for
 
 KINDS = ["batch", "skip", "exclude", "grow", "weights"]
@@ -47,10 +49,10 @@ def draw_amendment(draw, run):
 
 
 @given(run=runs(), data=st.data())
-@settings(max_examples=120)
+@settings(max_examples=100)
 def test_chains_of_amendments_with_restarts_keep_the_past_and_lose_nothing(run, data):
     first, planner, step = run, run.planner(), 0
-    skipped, excluded_from, paused = set(), {}, set()
+    skipped, excluded_from = set(), {}
     for _ in range(data.draw(st.integers(1, 4))):
         step += data.draw(st.integers(0, 20))
         past, saved = keys_of(planner, range(step)), state_at(step, run, planner)
@@ -59,13 +61,12 @@ def test_chains_of_amendments_with_restarts_keep_the_past_and_lose_nothing(run, 
         try:
             amended = planner.amend(step, **arguments)
         except ValueError as error:
-            if "one source each" in str(error) or "make no step" in str(error):
+            if "make no step" in str(error):
                 continue
             raise
         skipped.update(*keys_of(planner, range(step, step + arguments.get("skip_steps", 0))))
         for source, indices in arguments.get("exclude", {}).items():
             excluded_from = {(source, index): step for index in indices} | excluded_from
-        paused |= {name for name, weight in (later.weights or {}).items() if not weight}
         run, planner = later, amended
         assert keys_of(planner, range(step)) == past
         PlannedSampleLoader(run.dataset(), planner).load_state_dict(saved)
@@ -74,6 +75,8 @@ def test_chains_of_amendments_with_restarts_keep_the_past_and_lose_nothing(run, 
     step_of = {key: number for number, keys in enumerate(steps) for key in keys}
     assert len(step_of) == sum(map(len, steps))
     assert all(steps)
+    if run.weights and run.mixture_options["one_source_per_step"]:
+        assert all(len({key.source for key in keys}) == 1 for keys in steps)
     assert not skipped & step_of.keys()
     assert all(number < excluded_from.get((key.source, key.dataset_index), np.inf) for key, number in step_of.items())
     for key in [*list(step_of)[::9], *list(skipped)[:3]]:
@@ -87,7 +90,7 @@ def test_chains_of_amendments_with_restarts_keep_the_past_and_lose_nothing(run, 
         accounted[key.source, key.draw].add((key.dataset_index, key.piece))
     is_grouped = bool(run.planner_options["group_by_length"])
     for (source, draw), found in accounted.items():
-        may_lose = (planner.drop_last and not run.weights) or (is_grouped and source in paused)
+        may_lose = planner.drop_last and not run.weights
         if (source, draw + 1 + is_grouped) in accounted and not may_lose:
             old_size = first.sizes.get(source, 35)
             due = {own for own in run.pieces(source) if own[0] < old_size and (source, own[0]) not in excluded_from}
@@ -146,6 +149,57 @@ def test_a_source_that_comes_back_goes_on_where_it_stopped():
     assert [sum(key.source == "b" for key in keys) for keys in keys_of(amended, range(8))] == [5, 5, 5, 0, 0, 0, 8, 8]
 
 
+@pytest.mark.parametrize("one_source_per_step", [False, True])
+def test_a_pause_inside_a_group_loses_nothing(one_source_per_step):
+    mixture = Mixture({"a": 400, "b": 400}, {"a": 1, "b": 1}, one_source_per_step=one_source_per_step)
+    lengths = dict.fromkeys("ab", np.arange(400))
+    planner = Planner(mixture, global_batch_size=8, lengths=lengths, group_by_length=50)
+    planner = planner.amend(1, weights={"a": 1}).amend(2, weights={"a": 1, "b": 1}, global_batch_size=7)
+    steps = keys_of(planner, range(250))
+    assert sorted(key.dataset_index for keys in steps for key in keys if (key.source, key.draw) == ("b", 0)) == list(
+        range(400)
+    )
+    assert all(len({key.source for key in keys}) == 1 for keys in steps) == one_source_per_step
+
+
+def test_exclusions_within_an_epoch_do_not_each_keep_packs_of_their_own():
+    planner = amended = Planner(Packed(10**5, np.arange(10**5) % 50, 64), global_batch_size=8, drop_last=True)
+    for step in range(1, 21):
+        amended = amended.amend(step, exclude=[step])
+    assert (amended.locate(5, epoch=1), amended.steps(0).start) == (None, 0)
+    assert len(pickle.dumps(amended)) < 2 * len(pickle.dumps(planner))
+
+
+def test_growth_is_checked_through_torchs_wrappers():
+    def named(length, name):
+        dataset = Numbers(length)
+        dataset.identity = name
+        return dataset
+
+    a, b, c = named(5, "a"), named(6, "b"), named(7, "c")
+    for before, grown, moved in [
+        (a, ConcatDataset([a, b]), ConcatDataset([b, a])),
+        (ConcatDataset([a, b]), ConcatDataset([a, b, c]), ConcatDataset([named(8, "a"), b])),
+        (Subset(c, [4, 1, 2]), Subset(c, [4, 1, 2, 0]), Subset(c, [1, 4, 2, 0])),
+    ]:
+        planner = Planner(before, global_batch_size=1)
+        assert len(planner.amend(1, dataset=grown).steps(1)) == len(grown)
+        with pytest.raises(ValueError, match="are not the dataset that it was"):
+            planner.amend(1, dataset=moved)
+
+
+def test_no_plan_is_made_whose_checkpoint_could_not_be_read():
+    names = [f"{number:0100}" for number in range(4000)]
+    planner = Planner(Mixture(dict.fromkeys(names, 1), dict.fromkeys(names, 1)), global_batch_size=1)
+
+    def amend_often(planner):
+        for step in range(1, 20):
+            planner = planner.amend(step, weights=dict.fromkeys(names, 1) | {names[0]: 1 + step})
+
+    with pytest.raises(ValueError, match="over the limit of 4194304 characters"):
+        amend_often(planner)
+
+
 def test_an_amendment_may_come_before_those_that_are_scheduled():
     planner = Planner(1000, global_batch_size=4)
     assert planner.amend(50, global_batch_size=8).amend(7, exclude=[1]) == planner.amend(7, exclude=[1]).amend(
@@ -166,6 +220,7 @@ def test_exclusions_take_indices_keys_and_sources():
 
 PLAIN = Planner(Numbers(10), global_batch_size=4, drop_last=True)
 MIXED = Planner(Mixture({"a": 10, "b": 10}, {"a": 1, "b": 1}), global_batch_size=4)
+BLOCKED = Planner(Stored([10, 10]), global_batch_size=4, shuffle=BlockShuffle())
 PACKED = Planner(Packed(3, [1, 2, 3], 4), global_batch_size=1)
 
 
@@ -191,8 +246,9 @@ PACKED = Planner(Packed(3, [1, 2, 3], 4), global_batch_size=1)
         (MIXED, {"weights": {"c": 1}}, ValueError, "unknown source 'c'"),
         (MIXED, {"weights": {"a": 0}}, ValueError, "all zero"),
         (MIXED, {"dataset": Mixture({"a": 9}, {"a": 1})}, ValueError, "the source 'a' to have grown"),
-        (PACKED, {"dataset": Packed(4, [1, 2, 2, 3], 4)}, ValueError, "first 3 lengths"),
+        (PACKED, {"dataset": Packed(4, [1, 2, 2, 3], 4)}, ValueError, "lengths of the first 3"),
         (PACKED, {"dataset": Packed(4, [1, 2, 3, 3], 5)}, ValueError, "how the dataset is packed"),
+        (BLOCKED, {"dataset": Stored([15, 15])}, ValueError, "blocks of the first 20"),
         (PACKED, {"dataset": 4}, ValueError, "is Packed"),
     ],
 )

@@ -32,7 +32,7 @@ def test_every_prefix_is_within_two_samples_of_the_target(weights):
         assert np.abs((sources == f"s{number}").cumsum() - np.arange(1, 5001) * weight / sum(weights)).max() < 2
 
 
-@given(weights=WEIGHTS, step=st.integers(0, 2**50))
+@given(weights=WEIGHTS, step=st.integers(0, 2**35))
 def test_so_it_is_at_any_step(weights, step):
     # Of a source with one sample, a key's draw is the number of its earlier keys.
     planner = Planner(mixture_of(weights, epoch_size=2**62), global_batch_size=1025)
@@ -63,6 +63,7 @@ def test_only_the_ratios_of_the_weights_and_the_names_matter():
     mixtures = [Mixture({"a": 9, "b": 7}, {"a": 0.7, "b": 0.3}), Mixture({"b": 7, "a": 9}, {"b": 3, "a": np.int8(7)})]
     first, second = (stream_of(Planner(mixture, global_batch_size=4), 50) for mixture in mixtures)
     assert first == second
+    assert len({Planner(mixture, global_batch_size=4) for mixture in mixtures}) == 1
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import numpy as np
 from planned_fetch.identity.description import Description, digest
 from planned_fetch.planning.inputs.blocks import Blocks, blocks_of
 from planned_fetch.planning.inputs.measures import Costs, Lengths
-from planned_fetch.planning.inputs.mixture import Mixture, mixed_identity
+from planned_fetch.planning.inputs.mixture import Mixture, mixed_identity, shares_of
 from planned_fetch.planning.inputs.packed import Packed, PackRule
 from planned_fetch.planning.inputs.plain import identity_of
 from planned_fetch.planning.recent import Recent
@@ -41,6 +41,7 @@ class Part:
             lengths=self.lengths.digest if self.lengths else None,
             capacity=self.rule.capacity if self.rule else None,
             oversized=self.rule.oversized if self.rule else None,
+            column=self.rule.column if self.rule else None,
         )
 
     @functools.cached_property
@@ -82,8 +83,12 @@ class Inventory:
                 parts[name] = parts[name].with_costs(own_costs[name], unpacked(source))
         if not isinstance(dataset, Mixture):
             return cls(parts=parts)
-        settings: dict[str, Any] = {"epoch_size": dataset.epoch_size, "weights": dict(dataset.weights)}
-        return cls(parts=parts, one_source_per_step=dataset.one_source_per_step, **settings)
+        return cls(
+            parts=parts,
+            weights=shares_of(dataset.weights),
+            epoch_size=dataset.epoch_size,
+            one_source_per_step=dataset.one_source_per_step,
+        )
 
     @property
     def any_part(self) -> Part:

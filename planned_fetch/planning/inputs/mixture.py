@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Collection, Mapping
+from fractions import Fraction
 from typing import Any, NoReturn
 
 import attrs
@@ -82,6 +83,15 @@ def checked_weights(weights: Any, names: Collection[str]) -> dict[str, float]:
     if not any(map(float, weights.values())):
         raise ValueError(f"The weights of {list(names)!r:.200} are all zero, so nothing can be drawn.")
     return {name: abs(float(weights.get(name, 0))) for name in names}
+
+
+def shares_of(weights: Mapping[str, float]) -> dict[str, float]:
+    """Scaled to add up to 1, so that 7 and 3 are stored as 0.7 and 0.3 are. Shares come back as they are."""
+    exact = {name: Fraction(repr(weight)) for name, weight in weights.items()}
+    total = sum(exact.values(), Fraction(0))
+    if abs(float(total) - 1) < 1e-12:
+        return dict(weights)
+    return {name: max(float(weight / total), math.ulp(0)) if weight else 0.0 for name, weight in exact.items()}
 
 
 def _sorted_names(datasets: Any) -> list[str]:

@@ -9,18 +9,20 @@ from planned_fetch.arguments import integer_in
 from planned_fetch.identity.description import Description
 from planned_fetch.planning.inputs.measures import MAX_SAMPLE_LENGTH, Lengths
 from planned_fetch.planning.inputs.plain import identity_of, length_now
-from planned_fetch.planning.keys import Indices
 
 Oversized = Literal["error", "truncate", "alone", "split"]
+TOKENS = "input_ids"
 
 
 @attrs.frozen
 class PackRule:
     capacity: int
     oversized: str
+    # As a checkpoint has it, which is not at all for the default.
+    column: str | None
 
     @classmethod
-    def checked(cls, capacity: Any, oversized: Any, lengths: Lengths) -> "PackRule":
+    def checked(cls, capacity: Any, oversized: Any, column: Any, lengths: Lengths) -> "PackRule":
         capacity = integer_in(capacity, "capacity", 1, MAX_SAMPLE_LENGTH)
         if oversized not in get_args(Oversized):
             raise ValueError(f'oversized must be "error", "truncate", "alone" or "split", not {oversized!r:.40}.')
@@ -29,9 +31,11 @@ class PackRule:
                 f"lengths[{long[0]}] is {lengths.values[long[0]]}, over the capacity of {capacity} ({len(long)} in "
                 'all are). Raise the capacity, or pass oversized="truncate", "alone" or "split".'
             )
-        return cls(capacity, oversized)
+        if not isinstance(column, str):
+            raise TypeError(f"column must be a string, not {type(column).__name__}.")
+        return cls(capacity, oversized, None if column == TOKENS else Description.of(column=column).get("column"))
 
-    def piece_counts(self, lengths: Indices) -> Indices:
+    def piece_counts(self, lengths: Any) -> Any:
         return np.maximum(-(-lengths // self.capacity), 1) if self.oversized == "split" else np.ones_like(lengths)
 
     def piece_length(self, length: int, piece: int) -> int:
@@ -58,11 +62,11 @@ class Packed:
     _lengths: Lengths = attrs.field(repr=False)
 
     def __init__(
-        self, dataset: Any, lengths: Any, capacity: int, *, oversized: Oversized = "error", column: str = "input_ids"
+        self, dataset: Any, lengths: Any, capacity: int, *, oversized: Oversized = "error", column: str = TOKENS
     ) -> None:
         length, identity = identity_of(dataset)
         checked = Lengths.checked(lengths, dataset, length)
-        self.__attrs_init__(dataset, column, identity, PackRule.checked(capacity, oversized, checked), checked)
+        self.__attrs_init__(dataset, column, identity, PackRule.checked(capacity, oversized, column, checked), checked)
 
     @property
     def capacity(self) -> int:

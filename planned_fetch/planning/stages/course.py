@@ -22,25 +22,26 @@ class Course:
     """An epoch that has begun keeps its order, less the excluded samples. Growth and new packs wait for the next."""
 
     epoch: int
-    _current: Deck
-    # The positions of the current deck that are behind us.
-    _passed: int
-    later: Deck
+    # With nothing excluded.
+    whole: Deck
+    _settings: Settings
     _excluded: Indices
+    # The deck of an epoch that has begun, and how many of its positions are behind us.
+    _current: Deck | None = None
+    _passed: int = 0
     _holes: Recent = attrs.field(factory=lambda: Recent(3), init=False)
 
     @classmethod
     def of(cls, part: Part, settings: Settings) -> "Course":
-        deck = deck_of(part, settings, _NONE)
-        return cls(0, deck, 0, deck, _NONE)
+        return cls(0, deck_of(part, settings, _NONE), settings, _NONE)
 
     @functools.cached_property
     def left(self) -> int:
-        return self._current.size - self._passed - len(self._units_before_holes(self.epoch))
+        return self._start(self.epoch)[0].size - self._passed - len(self._units_before_holes(self.epoch))
 
     @functools.cached_property
     def size(self) -> int:
-        return self.later.size - (0 if self.later.packing else len(self._excluded))
+        return self._later.size - (0 if self.whole.packing else len(self._excluded))
 
     def units(self, epoch: int, positions: range) -> Units:
         units = self._start(epoch)[0].units(epoch, self._in_deck(epoch, as_array(positions)))
@@ -49,20 +50,20 @@ class Course:
         return units
 
     def after(self, epoch: int, done: int) -> "Course":
-        deck, passed = self._start(epoch)
-        if done:
-            passed = int(self._in_deck(epoch, np.array([done - 1]))[0]) + 1
-        return self if (epoch, done) == (self.epoch, 0) else Course(epoch, deck, passed, self.later, self._excluded)
+        if not done:
+            return self if epoch == self.epoch else attrs.evolve(self, epoch=epoch, current=None, passed=0)
+        passed = int(self._in_deck(epoch, np.array([done - 1]))[0]) + 1
+        return attrs.evolve(self, epoch=epoch, current=self._start(epoch)[0], passed=passed)
 
     def changed(self, settings: Settings, exclude: Mapping[str, Indices], ahead: int = 0) -> "Course":
-        part = settings.inventory.parts.get(self.later.part.name, self.later.part)
+        part = settings.inventory.parts.get(self.whole.part.name, self.whole.part)
         excluded = np.union1d(self._excluded, exclude[part.name]) if part.name in exclude else self._excluded
-        if part is self.later.part and len(excluded) == len(self._excluded):
+        if part is self.whole.part and len(excluded) == len(self._excluded):
             return self
         if len(excluded) == part.length:
             raise ValueError(f"exclude leaves no sample of {part.label}.")
-        later = deck_of(part, settings, excluded)
-        return Course(self.epoch, self._current if self._passed else later, self._passed, later, excluded)
+        whole = self.whole if part is self.whole.part else deck_of(part, settings, _NONE)
+        return attrs.evolve(self, whole=whole, excluded=excluded)
 
     def find(self, key: SampleKey) -> tuple[int, int] | None:
         index = np.array([key.dataset_index])
@@ -84,7 +85,13 @@ class Course:
         return found
 
     def _start(self, epoch: int) -> tuple[Deck, int]:
-        return (self._current, self._passed) if epoch == self.epoch else (self.later, 0)
+        return (self._current, self._passed) if self._current and epoch == self.epoch else (self._later, 0)
+
+    @functools.cached_property
+    def _later(self) -> Deck:
+        """Packed only when it is needed, since most amendments are followed by another within their epoch."""
+        is_repacked = self.whole.packing and len(self._excluded)
+        return deck_of(self.whole.part, self._settings, self._excluded) if is_repacked else self.whole
 
     def _in_deck(self, epoch: int, positions: Indices) -> Indices:
         return positions + self._units_before_holes(epoch).searchsorted(positions, "right") + self._start(epoch)[1]

@@ -1,5 +1,6 @@
 """Steps of similar lengths, for batches that are padded. A stored format."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 import attrs
@@ -10,6 +11,7 @@ from planned_fetch.planning.inputs.settings import Settings
 from planned_fetch.planning.keys import Indices, SampleKey
 from planned_fetch.planning.permutation import Permutation
 from planned_fetch.planning.recent import Recent
+from planned_fetch.planning.stages.mixing import Mixed
 from planned_fetch.planning.stages.stream import Stream
 from planned_fetch.planning.units import Units
 
@@ -22,6 +24,8 @@ class Grouped:
     _settings: Settings
     # What was left of the group in which an amendment fell. It comes before the inner stream.
     _carried: Units | None = None
+    # The part of such a rest whose sources have no weight for now.
+    _parked: Units | None = None
     _groups: Recent = attrs.field(factory=lambda: Recent(3), init=False)
 
     @property
@@ -47,25 +51,30 @@ class Grouped:
         carried = [self.units(epoch, range(done, rest))] if done < rest else []
         carried += [self._ungrouped(epoch, range(rest, end))] if rest < end else []
         inner = self._inner.after(epoch, end - self._ahead(epoch))
-        return Grouped(inner, self._settings, Units.joined(carried) if carried else None)
+        return Grouped(inner, self._settings, _joined(*carried), self._parked)
 
     def changed(self, settings: Settings, exclude: Mapping[str, Indices], ahead: int = 0) -> "Grouped":
-        if (carried := self._carried) is None:
+        if (held := _joined(self._parked, self._carried)) is None:
             return Grouped(self._inner.changed(settings, exclude), settings)
-        sources = np.full(len(carried.indices), "", object) if carried.sources is None else carried.sources
-        weights = settings.inventory.weights or {"": 1}
-        kept = np.array([bool(weights.get(name)) for name in sources])
+        sources = np.full(len(held.indices), "", object) if held.sources is None else held.sources
+        kept = np.ones(len(sources), bool)
         for name, indices in exclude.items():
-            kept &= (sources != name) | ~np.isin(carried.indices, indices)
-        per_source = np.unique(sources[kept], return_counts=True)[1]
-        if settings.inventory.one_source_per_step and (per_source % settings.global_batch_size).any():
-            steps = -(-len(carried.indices) // self._settings.global_batch_size)
-            raise ValueError(
-                "This amendment falls inside a group of group_by_length, whose rest would not make steps of one "
-                f"source each. Make it {steps} steps later."
-            )
-        inner = self._inner.changed(settings, exclude, int(kept.sum()))
-        return Grouped(inner, settings, carried.take_keys(kept) if kept.any() else None)
+            kept &= (sources != name) | ~np.isin(held.indices, indices)
+        weights = settings.inventory.weights or {"": 1}
+        is_drawn = np.array([bool(weights.get(name)) for name in sources])
+        carried, parked = held.take_keys(kept & is_drawn), held.take_keys(kept & ~is_drawn)
+        if not settings.inventory.one_source_per_step:
+            inner = self._inner.changed(settings, exclude, len(carried.indices))
+            return Grouped(inner, settings, _joined(carried), _joined(parked))
+        # Each source's rest is made up to whole steps from what comes next of it.
+        assert isinstance(self._inner, Mixed)
+        lacking = {name: -count % settings.global_batch_size for name, count in Counter(carried.sources).items()}
+        inner, taken = self._inner.changed(settings, exclude, len(carried.indices) + sum(lacking.values())).taking(
+            lacking
+        )
+        carried = Units.joined([carried, *taken])
+        by_source = carried.take_keys(np.argsort(np.asarray(carried.sources), kind="stable"))
+        return Grouped(inner, settings, _joined(by_source), _joined(parked))
 
     def find(self, key: SampleKey) -> tuple[int, int] | None:
         if self._carried is not None and (position := _position_of(key, self._carried)) is not None:
@@ -110,6 +119,11 @@ class Grouped:
     @property
     def _group_size(self) -> int:
         return self._settings.global_batch_size * (self._settings.group_by_length or 1)
+
+
+def _joined(*parts: Units | None) -> Units | None:
+    present = [units for units in parts if units is not None and len(units.indices)]
+    return Units.joined(present) if present else None
 
 
 def _position_of(key: SampleKey, units: Units) -> int | None:

@@ -7,7 +7,6 @@ from fractions import Fraction
 import attrs
 import numpy as np
 
-from planned_fetch.identity.description import Description
 from planned_fetch.planning.inputs.settings import Settings
 from planned_fetch.planning.keys import Indices, SampleKey
 from planned_fetch.planning.stages.course import Course
@@ -29,8 +28,6 @@ class Mixed:
     _first_turn: int = 0
     _units_per_turn: int = 1
     _has_begun_epoch: bool = False
-    # The size of an epoch before it is rounded to steps, and the data for which that was worked out.
-    _default_size: tuple[int, Description | None] = (0, None)
 
     def units(self, epoch: int, positions: range) -> Units:
         per_turn, count = self._units_per_turn, len(positions)
@@ -51,11 +48,8 @@ class Mixed:
         for name, before in self._schedule.counts_before(turn).items():
             taken = (before - self._turns_before[name]) * self._units_per_turn
             courses[name] = courses[name].after(*place_of(courses[name], taken))
-        is_first = epoch == self.epoch
-        left, has_begun = (
-            (self.left if is_first else self.size) - done,
-            done > 0 or (is_first and self._has_begun_epoch),
-        )
+        left = (self.left if epoch == self.epoch else self.size) - done
+        has_begun = done > 0 or (epoch == self.epoch and self._has_begun_epoch)
         return attrs.evolve(self, epoch=epoch, left=left, courses=courses, first_turn=turn, has_begun_epoch=has_begun)
 
     def changed(self, settings: Settings, exclude: Mapping[str, Indices], ahead: int = 0) -> "Mixed":
@@ -64,14 +58,11 @@ class Mixed:
         fresh = {name: Course.of(part, settings) for name, part in inventory.parts.items() if name not in self.courses}
         courses = {name: course.changed(settings, exclude) for name, course in {**self.courses, **fresh}.items()}
         schedule = Schedule.of({name: _in_units(weight, courses[name]) for name, weight in inventory.weights.items()})
-        default_size = self._default_size
-        if default_size[1] != inventory.identity:
-            default_size = sum(courses[name].size for name in schedule.names), inventory.identity
-        wanted = inventory.epoch_size or default_size[0]
-        left = size = _in_steps(wanted, settings) or wanted
-        if self._has_begun_epoch:
-            whole = _in_steps(ahead + self.left, settings)
-            left = (whole if whole >= ahead else whole + settings.global_batch_size) - ahead
+        wanted = inventory.epoch_size or sum(courses[name].whole.size for name in schedule.names)
+        size = _in_steps(wanted, settings) or wanted
+        # The epoch under way keeps its length, in whole steps if need be, and ends no sooner than what is ahead.
+        rest = _in_steps(ahead + (self.left if self._has_begun_epoch else size), settings)
+        left = (rest if rest >= ahead else rest + settings.global_batch_size) - ahead
         return attrs.evolve(
             self,
             left=left,
@@ -80,8 +71,16 @@ class Mixed:
             schedule=schedule,
             first_turn=self._first_turn if schedule == self._schedule else 0,
             units_per_turn=settings.global_batch_size if inventory.one_source_per_step else 1,
-            default_size=default_size,
+            has_begun_epoch=self._has_begun_epoch or ahead > 0,
         )
+
+    def taking(self, counts: Mapping[str, int]) -> tuple["Mixed", list[Units]]:
+        """Some sources' next units, out of turn, and the stream without them."""
+        courses = {
+            name: self.courses[name].after(*place_of(self.courses[name], count)) for name, count in counts.items()
+        }
+        taken = [units for name, count in counts.items() for units in self.courses[name].run(0, count)]
+        return attrs.evolve(self, courses={**self.courses, **courses}), taken
 
     def find(self, key: SampleKey) -> tuple[int, int] | None:
         if key.source not in self._turns_before or (found := self.courses[key.source].find(key)) is None:
@@ -96,9 +95,9 @@ class Mixed:
 
 
 def _in_units(weight: float, course: Course) -> Fraction:
-    """The weight as it was written, so that 0.7 and 0.3 mix exactly as 7 and 3 do. That of packs counts tokens."""
-    packing = course.later.packing
-    return Fraction(repr(weight)) * (Fraction(course.size, max(packing.token_count, 1)) if packing else 1)
+    """The weight as it is written, not as it is in binary. That of packs counts tokens."""
+    deck = course.whole
+    return Fraction(repr(weight)) * (Fraction(deck.size, max(deck.packing.token_count, 1)) if deck.packing else 1)
 
 
 def _in_steps(count: int, settings: Settings) -> int:
