@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 ARROW_VENV ?= $(VENV)-arrow
-BENCHMARKS ?= windows frames rows video large_table s3 small large fetch slow resume planning
+BENCHMARKS ?= windows frames rows video large_table s3 small large fetch slow resume planning stages shuffle_quality
 BIN := $(VENV)/bin
 
 # ARGS go to pytest. Paths among them are run in the environment that they need, and without any, all tests are.

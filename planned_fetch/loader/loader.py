@@ -77,7 +77,9 @@ class PlannedSampleLoader:
         if planner is not None:
             if not isinstance(planner, Planner):
                 raise TypeError(f"planner must be a Planner or None, not {type(planner).__name__}.")
-            require_made_for(planner, dataset, lambda: described if identity is None else describe(dataset))
+            # A planner from a checkpoint has the identity that was given here; one from the dataset has its own.
+            is_own = identity is not None and planner._identity != described
+            require_made_for(planner, dataset, lambda: describe(dataset) if is_own else described)
         recipe = Recipe(
             dataset=dataset,
             length=length,

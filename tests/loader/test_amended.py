@@ -206,6 +206,13 @@ def test_bulky_inputs_are_passed_in_and_checked():
             Planner.from_state(state, **arguments)
 
 
+def test_a_rebuilt_planner_fits_a_loader_with_the_identity_that_was_given():
+    planner = Planner.from_state(make_loader(DATASET, identity="x").state_dict())
+    assert len(PlannedSampleLoader(DATASET, planner, identity="x")) == 25
+    with pytest.raises(ValueError, match="identity is x for the planner"):
+        PlannedSampleLoader(DATASET, planner, identity="y")
+
+
 def test_costs_may_change_at_a_resume():
     costly = Planner(DATASET, global_batch_size=10, seed=7, costs=np.arange(100))
     assert resumed(state_at(5, costly), PLANNER).step == resumed(state_at(5, PLANNER), costly).step == 5
