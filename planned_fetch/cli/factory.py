@@ -31,6 +31,11 @@ class Factory:
             return function(state=self.state) if "state" in inspect.signature(function).parameters else function()
         except Refusal:
             raise
+        except SystemExit as error:
+            raise Refusal(
+                f"{self.reference} exited with {error.code}. Keep a script's own work, such as parsing its arguments, "
+                'out of the factory and under `if __name__ == "__main__":`.'
+            ) from error
         except Exception as error:
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename[0] != "<"]
             own = [frame for frame in frames if frame.filename not in (__file__, importlib.__file__)]

@@ -1,7 +1,7 @@
 """The commands and their options. Those that need torch import their work when they are run."""
 
-import contextlib
 import functools
+import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,9 +11,10 @@ import click
 
 from planned_fetch.arguments import MAX_INT64
 from planned_fetch.checkpoint.state import Checkpoint
+from planned_fetch.cli.destinations import require_writable, stdout_to_stderr
 from planned_fetch.cli.factory import Factory
 from planned_fetch.cli.output import Refusal, Report
-from planned_fetch.cli.rebuilding import dataset_and_planner, rebuilt, require_same_dataset, require_same_shares
+from planned_fetch.cli.rebuilding import rebuilt, require_same_shares
 from planned_fetch.cli.saved import Saved
 from planned_fetch.cli.steps import Shares, keys_of_step, steps_of_samples
 from planned_fetch.cli.summaries import comparison, summary
@@ -57,11 +58,15 @@ def _command(work: Callable[..., Report]) -> click.Command:
     @functools.wraps(work)
     def run(as_json: bool, **options: Any) -> None:
         try:
-            # What the user's code prints must not get into the answer.
-            with contextlib.redirect_stdout(sys.stderr):
+            with stdout_to_stderr():
                 report = work(**options)
+        except Refusal:
+            raise
         except (ImportError, OSError, RuntimeError, TypeError, ValueError) as error:
             raise Refusal(str(error)) from error
+        except (Exception, SystemExit) as error:
+            # The user's code may raise anything, and a status of 0 or 1 would be taken for an answer.
+            raise Refusal(f"{type(error).__name__}: {error}") from error
         report.print_json() if as_json else report.print_tables()
         sys.exit(report.exit_code)
 
@@ -89,10 +94,13 @@ def inspect(state: Path, key: str | None) -> Report:
 @_command
 @click.argument("first", type=_INPUT)
 @click.argument("second", type=_INPUT)
-@_key
-def diff(first: Path, second: Path, key: str | None) -> Report:
+@click.option("--key", "keys", metavar="A.B", multiple=True, help="Which state: once for both files, or once for each.")
+def diff(first: Path, second: Path, keys: tuple[str | None, ...]) -> Report:
     """Compare two checkpoints. Exits with 1 if they differ."""
-    return comparison(Saved.read(first, key).checkpoint, Saved.read(second, key).checkpoint)
+    if len(keys) > 2:
+        raise Refusal(f"--key is given once for both files, or once for each, not {len(keys)} times.")
+    keys = keys or (None,)
+    return comparison(Saved.read(first, keys[0]).checkpoint, Saved.read(second, keys[-1]).checkpoint)
 
 
 @_command
@@ -145,8 +153,7 @@ def replay(
 ) -> Report:
     """Load a step's batch again, exactly, and save it."""
     saved, shares = Saved.read(state, key).checkpoint, Shares(world_size, rank)
-    if any(path and path.exists() and path.samefile(state) for path in (out, sheet)):
-        raise Refusal(f"{state} is the checkpoint, and would be overwritten. Write to another file.")
+    require_writable(state, out=out, sheet=sheet)
     from planned_fetch.cli.replaying import replayed
 
     return replayed(saved, _made(factory, saved), step, shares, out, sheet)
@@ -173,16 +180,8 @@ def simulate(
     from planned_fetch.cli.simulation import simulated
 
     saved = Saved.read(state, key).checkpoint if state else None
-    made = _made(factory, saved)
-    dataset, planner = dataset_and_planner(made)
-    if saved:
-        if dataset is not None:
-            require_same_dataset(saved, made)
-        planner = rebuilt(saved, made)
-        require_same_shares(saved, planner, world_size)
-    if planner is None:
-        raise Refusal("There is no plan to simulate. Pass a STATE, or a --factory that returns a loader or a planner.")
-    return simulated(planner, dataset, start, steps, world_size, plot)
+    require_writable(state, plot=plot)
+    return simulated(saved, _made(factory, saved), start, steps, world_size, plot)
 
 
 @_command
@@ -211,6 +210,8 @@ def tune(factory: str, batch_size: int | None, max_workers: int | None, seconds:
 
     FACTORY is module:function or file.py:function, and returns your dataset or loader.
     """
+    if math.isnan(seconds):
+        raise Refusal("--seconds must be a number from 0.01 to 3600, not nan.")
     from planned_fetch.cli.tuning import tuned
 
     return tuned(_made(factory, None), batch_size, max_workers, seconds)

@@ -1,7 +1,7 @@
 """A command's answer, as tables or as JSON. Any text in it may come from a file, so none is markup."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -24,6 +24,8 @@ class Report:
 
     facts: Mapping[str, Any]
     exit_code: int = 0
+    # Columns that would tell a reader nothing here. A program gets the same fields, of the same types, every time.
+    json_only: Collection[str] = ()
 
     def print_json(self) -> None:
         click.echo(json.dumps(self.facts, default=attrs.asdict, allow_nan=False))
@@ -42,7 +44,7 @@ class Report:
             if isinstance(value, dict):
                 yield _pairs([(printable(field), _text(field, own)) for field, own in list(value.items())[:_MAX_ROWS]])
             else:
-                yield _rows(value[:_MAX_ROWS])
+                yield _rows(value[:_MAX_ROWS], self.json_only)
             if len(value) > _MAX_ROWS:
                 yield Text(f"and {len(value) - _MAX_ROWS} more, which --json has")
 
@@ -82,9 +84,9 @@ def _pairs(pairs: Sequence[tuple[str, str]]) -> Table:
     return table
 
 
-def _rows(rows: Sequence[Mapping[str, Any]]) -> Table:
+def _rows(rows: Sequence[Mapping[str, Any]], hidden: Collection[str]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    names = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+    names = [name for name in rows[0] if name not in hidden and any(row[name] is not None for row in rows)]
     for name in names:
         is_numeric = all(type(row[name]) in (int, float) for row in rows if row[name] is not None)
         table.add_column(_heading(name), justify="right" if is_numeric else "left", overflow="fold")

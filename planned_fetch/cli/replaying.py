@@ -46,24 +46,31 @@ def replayed(saved: Checkpoint, made: Any, step: int, shares: Shares, out: Path,
     if sheet is not None and sheet_path:
         sheet.save(sheet_path)
     facts = {"step": step, "epoch": plan.epoch, "batches": len(batches), "file": str(out)}
+    replaced = {"replacements": sum(each["replacements"] for each in batches) if subject.replaces_errors else None}
     drawn = {"sheet": sheet_path and str(sheet_path), "images": sheet and sheet.image_count}
-    return Report(facts | drawn | {"arrays": [row for each in batches for row in _arrays(each, len(batches) > 1)]})
+    unused = ["rank"] * (shares.world_size == 1) + ["micro_batch"] * (subject.micro_batches == 1)
+    arrays = [row for each in batches for row in _arrays(each)]
+    return Report(facts | replaced | drawn | {"arrays": arrays}, json_only=unused)
 
 
 def _batches(loader: PlannedSampleLoader, rank: int, count: int) -> Iterator[dict[str, Any]]:
+    replaced = 0
     for number, batch in enumerate(itertools.islice(loader, count)):
+        earlier, replaced = replaced, loader.stats().replacements
         assert loader.last_plan is not None
         yield {
             "rank": rank,
             "micro_batch": number,
             "filler": any(loader.last_plan.padding),
             "keys": [attrs.asdict(key) for key in loader.last_plan.keys],
+            # Samples that failed, and for which the batch holds others than their keys name.
+            "replacements": replaced - earlier,
             # A view would be saved with all the memory around it.
             "batch": copy.deepcopy(batch),
         }
 
 
-def _arrays(saved: dict[str, Any], is_one_of_several: bool) -> Iterator[dict[str, Any]]:
+def _arrays(saved: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for path, leaf in leaves_of(saved["batch"], "batch"):
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
             leaf = torch.tensor(leaf.copy())
@@ -71,7 +78,8 @@ def _arrays(saved: dict[str, Any], is_one_of_several: bool) -> Iterator[dict[str
             numbers = (leaf.abs() if leaf.is_complex() else leaf).detach().double()
             finite = numbers[numbers.isfinite()]
             yield {
-                "rank": saved["rank"] if is_one_of_several else None,
+                "rank": saved["rank"],
+                "micro_batch": saved["micro_batch"],
                 "array": path,
                 "dtype": str(leaf.dtype).removeprefix("torch."),
                 "shape": list(leaf.shape),

@@ -9,10 +9,13 @@ import attrs
 import numpy as np
 
 from planned_fetch.arguments import MAX_INT64
+from planned_fetch.checkpoint.state import Checkpoint
 from planned_fetch.cli.output import Refusal, Report
 from planned_fetch.cli.progress import tracked
+from planned_fetch.cli.rebuilding import dataset_and_planner, rebuilt, require_same_dataset, require_same_shares
 from planned_fetch.cli.steps import bounded_plan
-from planned_fetch.planning.fitting import settings_at
+from planned_fetch.identity.datasets import is_a
+from planned_fetch.planning.fitting import replanned, settings_at
 from planned_fetch.planning.keys import Indices
 from planned_fetch.planning.planner import Planner
 from planned_fetch.planning.shares import assigned
@@ -63,7 +66,7 @@ class _Tally:
             drawn = self.drawn.get(name, _Drawn())
             indices = np.sort(np.concatenate([np.empty(0, np.int64), *drawn.indices]))
             yield {
-                "source": name or None,
+                "source": name,
                 "share": sum(drawn.amounts.values()) / (amounts or 1),
                 "samples": len(indices),
                 "tokens": drawn.tokens if self.tokens else None,
@@ -73,8 +76,9 @@ class _Tally:
 
 
 def simulated(
-    planner: Planner, dataset: Any, start: int, count: int | None, world_size: int, plot: Path | None
+    saved: Checkpoint | None, made: Any, start: int, count: int | None, world_size: int, plot: Path | None
 ) -> Report:
+    dataset, planner = dataset_and_planner(made)[0], _planner(saved, made, world_size)
     steps, tally, traffic = _steps(planner, start, count), _Tally(world_size), None
     if plot:
         from planned_fetch.cli.plot import draw
@@ -109,7 +113,23 @@ def simulated(
         "worst_imbalance": max(tally.imbalance) if is_divided else None,
         "plot": plot and str(plot),
     }
-    return Report(facts | {"sources": sources, "storage": traffic.rows() if traffic else []})
+    tables = {"sources": sources, "storage": traffic.rows() if traffic else []}
+    return Report(facts | tables, json_only=() if sources[0]["source"] else ["source"])
+
+
+def _planner(saved: Checkpoint | None, made: Any, world_size: int) -> Planner:
+    dataset, planner = dataset_and_planner(made)
+    if saved:
+        if dataset is not None:
+            require_same_dataset(saved, made)
+        planner = rebuilt(saved, made)
+        require_same_shares(saved, planner, world_size)
+    elif planner is None:
+        raise Refusal("There is no plan to simulate. Pass a STATE, or a --factory that returns a loader or a planner.")
+    elif world_size > 1 and is_a(made, "planned_fetch", "DataLoader"):
+        # Its batch size is one rank's, so its steps grow with their number.
+        planner = replanned(planner, global_batch_size=made._step_size * world_size)
+    return planner
 
 
 def _by_source(units: Units) -> Iterator[tuple[str, Indices | slice]]:

@@ -11,6 +11,8 @@ from planned_fetch.planning.fitting import settings_at
 from planned_fetch.planning.keys import SampleKey
 from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.planner import Planner
+from planned_fetch.planning.stages.grouping import Grouped
+from planned_fetch.planning.stages.mixing import Mixed
 
 _MAX_UNITS = 2**20
 _EPOCHS_TO_LOCATE_IN = 10
@@ -47,16 +49,17 @@ def keys_of_step(saved: Checkpoint, planner: Planner, step: int, shares: Shares)
     rows = []
     for rank in shares.ranks:
         share = plan.for_rank(rank, shares.world_size)
-        place = {"rank": rank if shares.world_size > 1 else None, "filler": any(share.padding) or None}
+        place = {"rank": rank, "filler": any(share.padding)}
         for number, keys in enumerate(share.packs if is_packed else [share.keys]):
             rows.append(place | {"pack": number if is_packed else None, "keys": list(keys)})
-    facts = {"step": step, "epoch": plan.epoch, "delivered": step < saved.step, "samples": len(plan.keys)}
-    return Report(facts | {"tokens": plan.token_count, "shares": rows})
+    facts = {"step": step, "epoch": plan.epoch, "delivered": step < saved.step, "key_count": len(plan.keys)}
+    unused = ["rank"] * (shares.world_size == 1) + ["filler"] * (not any(row["filler"] for row in rows))
+    return Report(facts | {"tokens": plan.token_count, "shares": rows}, json_only=unused)
 
 
 def steps_of_samples(saved: Checkpoint, planner: Planner, samples: Sequence[str], epochs: Sequence[int]) -> Report:
     rows = [row for sample in samples for row in _occurrences(saved, planner, _key_named(sample), epochs)]
-    return Report({"checkpoint_step": saved.step, "occurrences": rows})
+    return Report({"checkpoint_step": saved.step, "occurrences": rows}, json_only=["source", "dataset_index"])
 
 
 def _key_named(sample: str) -> SampleKey:
@@ -67,11 +70,28 @@ def _key_named(sample: str) -> SampleKey:
 
 
 def _occurrences(saved: Checkpoint, planner: Planner, key: SampleKey, epochs: Sequence[int]) -> Iterator[Any]:
-    # A source goes through epochs at its own pace, so the checkpoint's says nothing about it.
-    latest = _EPOCHS_TO_LOCATE_IN - 1 if key.source else saved.epoch
-    for epoch in epochs or range(max(latest + 1 - _EPOCHS_TO_LOCATE_IN, 0), latest + 1):
+    for epoch in epochs or _recent_epochs(saved, planner, key):
         step = planner.locate(attrs.evolve(key, draw=epoch))
-        status = "dropped, skipped or excluded" if step is None else "delivered" if step < saved.step else "to come"
-        yield {"sample": name_of(key), "epoch": epoch, "step": step, "status": status}
-        if status == "to come" and not epochs:
-            return
+        status = "absent" if step is None else "delivered" if step < saved.step else "upcoming"
+        sample = {"sample": name_of(key), "source": key.source, "dataset_index": key.dataset_index}
+        yield sample | {"epoch": epoch, "step": step, "status": status}
+
+
+def _recent_epochs(saved: Checkpoint, planner: Planner, key: SampleKey) -> range:
+    def is_upcoming(epoch: int) -> bool:
+        step = planner.locate(attrs.evolve(key, draw=epoch))
+        return step is not None and step >= saved.step
+
+    latest = _epoch_of_source(planner, key.source, saved.step) if key.source else saved.epoch
+    # Grouping by length draws ahead of the steps, and by many epochs from a small source.
+    while latest and is_upcoming(latest) and is_upcoming(latest - 1):
+        latest -= 1
+    return range(max(latest + 1 - _EPOCHS_TO_LOCATE_IN, 0), latest + 1)
+
+
+def _epoch_of_source(planner: Planner, source: str, step: int) -> int:
+    """A mixture's sources go through epochs at their own pace. 0 for one that has not begun."""
+    segment = planner._timeline.at(step)
+    stream = segment.followed(step, segment.settings, 0, {}).stream
+    stream = stream._inner if isinstance(stream, Grouped) else stream
+    return stream.courses[source].epoch if isinstance(stream, Mixed) and source in stream.courses else 0

@@ -70,7 +70,7 @@ class Traffic:
 
     def rows(self) -> list[dict[str, Any]]:
         return [
-            {"source": source or None, "reader": reader, "to_read_bytes": read, "cache_needed_bytes": int(held.max())}
+            {"source": source, "reader": reader, "to_read_bytes": read, "cache_needed_bytes": int(held.max())}
             for source, reader, read, held in self._figures()
         ]
 

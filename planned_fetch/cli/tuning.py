@@ -29,8 +29,8 @@ _OURS, _TORCH = "planned_fetch", "torch"
 @attrs.frozen
 class _Trial:
     loader: str
-    workers: int
-    threads: int
+    num_workers: int
+    threads_per_worker: int
     samples_per_s: float | None = None
     # Why it cannot be chosen.
     problem: str | None = None
@@ -65,10 +65,12 @@ class _Bench:
             return attrs.evolve(trial, problem=f"{type(error).__name__}: {first_line}")
 
     def _ours(self, trial: _Trial) -> _Trial:
-        with self.subject.loader(self.planner, num_workers=trial.workers, threads_per_worker=trial.threads) as loader:
+        with self.subject.loader(
+            self.planner, num_workers=trial.num_workers, threads_per_worker=trial.threads_per_worker
+        ) as loader:
             found = list(map(digests_of, itertools.islice(loader.endless(), _BATCHES_TO_COMPARE)))
             self._expected = self._expected or found
-            if trial.threads > 1 and found != self._expected:
+            if trial.threads_per_worker > 1 and found != self._expected:
                 return attrs.evolve(trial, problem="Its batches are not those without threads.")
             loader.seek(self._step)
             return attrs.evolve(trial, samples_per_s=self._rate(loader.endless()))
@@ -78,10 +80,10 @@ class _Bench:
         loader = data.DataLoader(
             self.subject.dataset,
             batch_sampler=(self.planner.plan(step).keys.indices().tolist() for step in itertools.count(self._step)),
-            num_workers=trial.workers,
+            num_workers=trial.num_workers,
             collate_fn=_Collation(options.get("transform"), options.get("collate_fn") or data.default_collate),
             worker_init_fn=options.get("worker_init_fn"),
-            multiprocessing_context=self._context() if trial.workers else None,
+            multiprocessing_context=self._context() if trial.num_workers else None,
         )
         return attrs.evolve(trial, samples_per_s=self._rate(iter(loader)))
 
@@ -106,7 +108,7 @@ class _Bench:
 
 def tuned(made: Any, batch_size: int | None, max_workers: int | None, seconds: float) -> Report:
     subject = Subject.of(made)
-    batch_size = batch_size or (subject.planner.global_batch_size if subject.planner else _DEFAULT_BATCH_SIZE)
+    batch_size = batch_size or subject.global_batch_size or _DEFAULT_BATCH_SIZE
     bench = _Bench(subject, subject.planner_with(batch_size), seconds)
     counts = _worker_counts(subject.fewest_workers, _cpu_count() if max_workers is None else max_workers)
     planned = [_Trial(_OURS, workers, threads) for threads in _THREAD_COUNTS for workers in counts]
@@ -123,10 +125,10 @@ def tuned(made: Any, batch_size: int | None, max_workers: int | None, seconds: f
     torchs = _best(trials, _TORCH, margin=1)
     facts = {
         "batch_size": batch_size,
-        "num_workers": best.workers,
-        "threads_per_worker": best.threads,
+        "num_workers": best.num_workers,
+        "threads_per_worker": best.threads_per_worker,
         "samples_per_s": best.samples_per_s,
-        "torch_num_workers": torchs and torchs.workers,
+        "torch_num_workers": torchs and torchs.num_workers,
         "torch_samples_per_s": torchs and torchs.samples_per_s,
         "speedup": torchs and _speed(best) / _speed(torchs),
     }
@@ -148,17 +150,17 @@ def _speed(trial: _Trial) -> float:
 
 def _is_worth_trying(trial: _Trial, done: list[_Trial]) -> bool:
     """More threads are tried while they help, and none once they have spoilt any trial."""
-    if trial.threads == 1:
+    if trial.threads_per_worker == 1:
         return True
-    if any(each.threads > 1 and each.problem for each in done):
+    if any(each.threads_per_worker > 1 and each.problem for each in done):
         return False
-    speeds = [0.0, *(_speed(each) for each in done if each.workers == trial.workers)]
-    return len(speeds) == _THREAD_COUNTS.index(trial.threads) + 1 and speeds[-1] > speeds[-2] * _WORTHWHILE
+    speeds = [0.0, *(_speed(each) for each in done if each.num_workers == trial.num_workers)]
+    return len(speeds) == _THREAD_COUNTS.index(trial.threads_per_worker) + 1 and speeds[-1] > speeds[-2] * _WORTHWHILE
 
 
 def _best(trials: list[_Trial], loader: str, margin: float = _WORTHWHILE) -> _Trial | None:
-    are_threads_safe = not any(each.threads > 1 and each.problem for each in trials)
+    are_threads_safe = not any(each.threads_per_worker > 1 and each.problem for each in trials)
     sound = [each for each in trials if each.loader == loader and not each.problem]
-    sound = [each for each in sound if each.threads == 1 or are_threads_safe]
+    sound = [each for each in sound if each.threads_per_worker == 1 or are_threads_safe]
     close = [each for each in sound if _speed(each) * margin >= max(map(_speed, sound))]
-    return min(close, key=lambda each: (each.workers, each.threads), default=None)
+    return min(close, key=lambda each: (each.num_workers, each.threads_per_worker), default=None)

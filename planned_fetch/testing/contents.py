@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,11 +18,11 @@ _ADDRESS = re.compile(" at 0x[0-9a-f]+")
 
 def leaves_of(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
     """Every array and plain value in it, with the expression that leads there."""
-    if depth == _MAX_DEPTH or is_array(value) or isinstance(value, os.PathLike):
+    if depth == _MAX_DEPTH or _is_array_like(value) or isinstance(value, os.PathLike):
         members = []
     elif isinstance(value, Mapping):
         members = [(f"{path}[{name!r}]", member) for name, member in value.items()]
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list | tuple | deque):
         members = [(f"{path}[{number}]", member) for number, member in enumerate(value)]
     else:
         members = [(f"{path}.{name}", member) for name, member in attributes_of(value).items()]
@@ -43,6 +44,11 @@ def is_array(value: Any) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray) or is_a(value, "PIL", "Image")
 
 
+def _is_array_like(value: Any) -> bool:
+    """Arrow's, pandas' and others' too, whose `repr` leaves out all but a few values."""
+    return is_array(value) or (hasattr(type(value), "__array__") and not isinstance(value, Mapping))
+
+
 def digests_of(batch: Any) -> dict[str, str]:
     return {path: digest_of(leaf) for path, leaf in leaves_of(batch, "batch")}
 
@@ -53,7 +59,10 @@ def digest_of(leaf: Any) -> str:
         dense = leaf.to_padded_tensor(0) if leaf.is_nested else leaf.to_dense()
         flat = dense.detach().cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
         header, data = (dense.dtype, dense.shape), flat.view(torch.uint8).numpy().tobytes()
-    elif is_array(leaf):
+    elif hasattr(type(leaf), "to_pylist"):
+        # NumPy has no form for some of Arrow's types.
+        return hashlib.sha256(repr(leaf.to_pylist()).encode()).hexdigest()
+    elif _is_array_like(leaf):
         array: Any = np.asarray(leaf)
         header = array.dtype, array.shape
         data = repr(digests_of(array.tolist())).encode() if array.dtype.hasobject else array.tobytes()

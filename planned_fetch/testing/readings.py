@@ -23,7 +23,7 @@ Reading = dict[int, dict[str, str]]
 
 
 def small_loader(subject: Subject, **options: Any) -> PlannedSampleLoader:
-    batch_size = min(subject.planner.global_batch_size, _BATCH_SIZE) if subject.planner else _BATCH_SIZE
+    batch_size = min(subject.global_batch_size or _BATCH_SIZE, _BATCH_SIZE)
     # A dataset that came without its loader may need a collate_fn that we do not have.
     collation = {} if subject.options else {"collate_fn": _uncollated}
     return subject.loader(subject.planner_with(batch_size), **collation, **options)

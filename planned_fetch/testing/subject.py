@@ -5,12 +5,14 @@ from typing import Any
 
 import attrs
 
+from planned_fetch.arguments import MAX_INT64
 from planned_fetch.identity.datasets import describe
 from planned_fetch.identity.description import Description
 from planned_fetch.loader.loader import PlannedSampleLoader
 from planned_fetch.loader.options import readable_length
-from planned_fetch.planning.fitting import replanned
-from planned_fetch.planning.planner import Planner
+from planned_fetch.planning.fitting import settings_at
+from planned_fetch.planning.planner import Planner, planner_of
+from planned_fetch.planning.timeline import Timeline
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -56,11 +58,24 @@ class Subject:
         """A `worker_init_fn` runs only in a worker, and the dataset may need it."""
         return int(self.num_workers > 0 and self.options["worker_init_fn"] is not None)
 
+    @property
+    def replaces_errors(self) -> bool:
+        return self.options.get("on_error") == "replace"
+
+    @property
+    def global_batch_size(self) -> int | None:
+        """After all amendments."""
+        return None if self.planner is None else settings_at(self.planner, MAX_INT64).global_batch_size
+
     def planner_with(self, global_batch_size: int) -> Planner:
-        """Its own order, if it has one. The seed is fixed, since a `DataLoader` without one draws another each time."""
+        """Its own order, if it has one, with this batch size at every step."""
         if self.planner is None:
             return Planner(self.dataset, global_batch_size=global_batch_size)
-        return replanned(self.planner, global_batch_size=global_batch_size, seed=0)
+        timeline = self.planner._timeline
+        # A DataLoader without a seed draws another each time.
+        settings = attrs.evolve(timeline.segments[0].settings, global_batch_size=global_batch_size, seed=0)
+        amendments = (attrs.evolve(each, global_batch_size=None) for each in timeline.amendments)
+        return planner_of(Timeline.of(settings, *amendments))
 
     def loader(self, planner: Planner, **options: Any) -> PlannedSampleLoader:
         defaults = {"rank": 0, "world_size": 1, "num_workers": self.fewest_workers}

@@ -3,11 +3,14 @@
 import multiprocessing
 import os
 import random
+import sys
 import threading
 import time
+from collections import deque
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch.utils.data import get_worker_info, random_split
 
@@ -224,3 +227,53 @@ def paimon_windows(state=None):
     settings = {"frame_offsets": {"action": [0, 1]}, "boundary": "pad"}
     dataset = PaimonWindows(table, columns=["action", "image"], **settings, **snapshot_of(state))
     return PlannedSampleLoader(dataset, Planner(dataset, global_batch_size=4))
+
+
+def drop_in():
+    return DataLoader(Numbers(960), batch_size=8, shuffle=True, micro_batches=2)
+
+
+def growing_steps():
+    planner = Planner(100, global_batch_size=4).amend(1, global_batch_size=50)
+    return PlannedSampleLoader(Numbers(), planner)
+
+
+class Patchy(Numbers):
+    def value(self, index):
+        return 1 / (index - 13)
+
+
+def replacing():
+    planner = Planner(100, global_batch_size=12, shuffle=False)
+    return PlannedSampleLoader(Patchy(), planner, on_error="replace", micro_batches=2)
+
+
+class CountingInArrow(Counting):
+    """The count is where a `repr` leaves it out."""
+
+    wrap = staticmethod(pa.array)
+
+    def value(self, index):
+        return self.wrap([0] * 1000 + [super().value(index)] + [0] * 1000)
+
+
+class CountingInATable(CountingInArrow):
+    wrap = staticmethod(lambda values: pa.table({"column": values}))
+
+
+class CountingInADeque(CountingInArrow):
+    wrap = staticmethod(lambda values: deque([torch.tensor(values)]))
+
+
+def exiting():
+    sys.exit(0)
+
+
+class Unmeasurable(Numbers):
+    def __len__(self):
+        raise KeyError("size")
+
+
+def loud():
+    os.write(1, b"From a C library.\n")
+    return Numbers()

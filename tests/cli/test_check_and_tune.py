@@ -1,6 +1,7 @@
 import pytest
 
 from planned_fetch.testing import check_resume
+from planned_fetch.testing.subject import Subject
 from tests.cli import factories
 from tests.cli.commands import answer, factory, refusal, run
 
@@ -23,6 +24,9 @@ def test_a_sound_dataset_passes(name):
         ("unseeded", r"'made again' failed.*private RNG.*: dataset.noise\."),
         ("noisy_transform", r"private RNG.*tests.cli.factories._NOISE"),
         ("Counting", r"'resume' failed.*hidden state: dataset.calls\."),
+        ("CountingInArrow", r"'resume' failed.*hidden state: dataset.calls\."),
+        ("CountingInATable", r"'resume' failed.*hidden state: dataset.calls\."),
+        ("CountingInADeque", r"'resume' failed.*hidden state: dataset.calls\."),
         ("InPlace", r"failed.*hidden state: dataset.rows\."),
         ("Locked", r"'pickling' failed. dataset.handles\['guard'\] cannot be pickled"),
         ("ByWorker", r"'workers' failed.*the worker's number"),
@@ -49,7 +53,9 @@ def test_a_dataset_is_no_factory():
 
 def test_tune_recommends_a_setting_that_it_tried_beside_torchs():
     found = answer("tune", factory("Waiting"), "--seconds", 0.02, "--max-workers", 1, "--batch-size", 4)
-    rates = {(row["loader"], row["workers"], row["threads"]): row["samples_per_s"] for row in found["trials"]}
+    rates = {
+        (row["loader"], row["num_workers"], row["threads_per_worker"]): row["samples_per_s"] for row in found["trials"]
+    }
     assert {("planned_fetch", 0, 4), ("planned_fetch", 1, 1), ("torch", 0, 1), ("torch", 1, 1)} <= rates.keys()
     assert found["samples_per_s"] == rates["planned_fetch", found["num_workers"], found["threads_per_worker"]]
     assert found["samples_per_s"] * 1.05 >= max(rate for (loader, *_), rate in rates.items() if loader != "torch")
@@ -59,9 +65,24 @@ def test_tune_recommends_a_setting_that_it_tried_beside_torchs():
 def test_tune_never_recommends_threads_that_would_change_the_samples():
     found = answer("tune", factory("augmented"), "--seconds", 0.01, "--max-workers", 0)
     assert found["threads_per_worker"] == 1
-    assert [bool(row["problem"]) for row in found["trials"] if row["threads"] > 1] == [True]
+    assert [bool(row["problem"]) for row in found["trials"] if row["threads_per_worker"] > 1] == [True]
 
 
 def test_tune_leaves_torch_out_of_a_mixture_and_names_a_dataset_that_fails():
     assert "torch" not in run("tune", factory("packed_loader"), "--seconds", 0.01, "--max-workers", 0).stdout
     assert "no such file" in refusal("tune", factory("Failing"), "--max-workers", 0)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("exiting", "exited with 0"), ("Unmeasurable", "KeyError")])
+def test_an_error_is_never_taken_for_a_verdict(name, cause):
+    assert cause in refusal("check", factory(name))
+
+
+def test_an_amendment_does_not_change_the_batch_size_that_is_tried():
+    subject = Subject.of(factories.growing_steps())
+    assert subject.global_batch_size == 50
+    assert [len(subject.planner_with(5).plan(step).keys) for step in range(30)] == [5] * 30
+
+
+def test_a_trial_has_an_end():
+    assert "not nan" in refusal("tune", factory("Numbers"), "--seconds", "nan")

@@ -1,10 +1,18 @@
 """inspect, diff, show and locate."""
 
+import json
+import subprocess
+import sys
+
+import numpy as np
 import pytest
 
 from planned_fetch import Mixture, PlannedSampleLoader, Planner, SampleKey
+from planned_fetch.checkpoint.state import Checkpoint
+from planned_fetch.cli.steps import steps_of_samples
 from tests.cli import factories
 from tests.cli.commands import answer, factory, refusal, run, state_of, written
+from tests.scripts import ROOT
 
 PLAIN = Planner(100, global_batch_size=8, seed=7)
 MIXED = Planner(Mixture({"a:b": 20, "web": 500}, {"a:b": 1, "web": 1}), global_batch_size=8)
@@ -74,7 +82,7 @@ def test_show_lists_the_planners_keys_whole_and_by_rank(saved, planner):
 
 def test_show_marks_fillers_and_refuses_what_cannot_be_shown(saved):
     shares = answer("show", saved(PLAIN), 12, "--world-size", 6)["shares"]
-    assert [bool(share["filler"]) for share in shares] == [False] * 4 + [True] * 2
+    assert [share["filler"] for share in shares] == [False] * 4 + [True] * 2
     assert "needs a --world-size" in refusal("show", saved(PLAIN), 0, "--rank", 1)
     assert "limit of 2**20" in refusal("show", saved(Planner(10**12, global_batch_size=10**11)), 0)
     assert run("show", saved(PLAIN), 0, "--world-size", 0).exit_code == 2
@@ -115,7 +123,7 @@ def test_locate_lists_a_samples_steps_up_to_the_checkpoints_epoch(saved):
     rows = answer("locate", saved(planner, 26), 17, 18)["occurrences"]
     expected = [step for index in (17, 18) for step in range(39) if index in planner.plan(step).keys.indices()]
     assert [row["step"] for row in rows] == [*expected[:2], None, *expected[2:]]
-    assert [row["status"] for row in rows[1:3] + rows[5:]] == ["delivered", "dropped, skipped or excluded", "to come"]
+    assert [row["status"] for row in rows[1:3] + rows[5:]] == ["delivered", "absent", "upcoming"]
 
 
 def test_locate_in_a_mixture_goes_by_the_sources_own_epochs(saved):
@@ -142,7 +150,49 @@ def test_locate_refuses_what_is_no_sample(saved, sample, cause):
         ("no_such_module:make", "No module named 'no_such_module'"),
         (factory("absent"), "no function 'absent'"),
         (factory("broken"), "raised KeyError at "),
+        (factory("exiting"), "exited with 0"),
     ],
 )
 def test_a_bad_factory_is_named(saved, reference, cause):
     assert cause in refusal("show", saved(PLAIN), 0, "--factory", reference)
+
+
+@pytest.mark.parametrize("group_by_length", [False, 20])
+def test_locate_in_a_mixture_looks_where_the_source_is_at_the_checkpoint(group_by_length):
+    sources = Mixture({"rare": 6, "web": 500}, {"rare": 1, "web": 1})
+    lengths = {"rare": np.arange(1, 7), "web": np.arange(500) % 7 + 1}
+    planner = Planner(sources, global_batch_size=8, lengths=lengths, group_by_length=group_by_length)
+    planner = planner.amend(40, skip_steps=60)
+    steps = {
+        key.draw: step
+        for step in range(200)
+        for key in planner.plan(step).keys
+        if (key.source, key.dataset_index) == ("rare", 3)
+    }
+    rows = steps_of_samples(Checkpoint.from_state(state_of(planner, 101)), planner, ["rare:3"], []).facts["occurrences"]
+    assert len(rows) == 10
+    assert all(row["step"] == steps[row["epoch"]] for row in rows)
+    assert max(epoch for epoch, step in steps.items() if step < 101) in [row["epoch"] for row in rows[-2:]]
+
+
+def test_json_has_the_same_types_where_a_table_leaves_a_column_out(saved):
+    (share,) = answer("show", saved(PLAIN), 0)["shares"]
+    assert (share["rank"], share["filler"]) == (0, False)
+    assert "rank" not in run("show", saved(PLAIN), 0).stdout
+    (row,) = answer("locate", saved(PLAIN), 17)["occurrences"]
+    assert (row["source"], row["dataset_index"]) == ("", 17)
+    assert answer("simulate", saved(PLAIN))["sources"][0]["source"] == ""
+
+
+def test_diff_takes_a_key_for_each_file(tmp_path):
+    path = written(tmp_path / "both.json", {"a": state_of(PLAIN, 1), "b": state_of(PLAIN, 2)})
+    assert answer("diff", path, path, "--key", "b")["identical"]
+    found = answer("diff", path, path, "--key", "a", "--key", "b", exit_code=1)
+    assert found["differences"] == [{"field": "step", "first": 1, "second": 2}]
+
+
+def test_what_is_written_to_the_descriptor_stays_out_of_the_answer(saved):
+    arguments = "show", saved(PLAIN), "0", "--factory", factory("loud"), "--json"
+    result = subprocess.run([sys.executable, "-m", "planned_fetch", *arguments], cwd=ROOT, capture_output=True)
+    assert json.loads(result.stdout)["key_count"] == 8
+    assert b"From a C library." in result.stderr

@@ -90,3 +90,29 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     outputs = "--out", tmp_path / "out.pt", "--sheet", tmp_path / "sheet.png"
     assert "planned-fetch[plots]" in refusal("replay", path, 0, "--factory", factory("pictures"), *outputs)
     assert "planned-fetch[plots]" in refusal("simulate", path, "--plot", tmp_path / "plot.png")
+
+
+def test_a_batch_with_a_substitute_says_so(tmp_path):
+    path = written(tmp_path / "state.json", factories.replacing().state_dict())
+    found = answer("replay", path, 1, "--factory", factory("replacing"), "--out", tmp_path / "out.pt")
+    assert found["replacements"] == 1
+    assert [each["replacements"] for each in torch.load(tmp_path / "out.pt")["batches"]] == [1, 0]
+    assert [row["micro_batch"] for row in found["arrays"]] == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--out", "nowhere/out.pt"], "no folder nowhere"),
+        (["--out", "a.png", "--sheet", "a.png"], "the same file"),
+        (["--out", "out.pt", "--sheet", "a.psd"], "must end in"),
+        (["--out", "checkpoint/trainer_state.json"], "would be overwritten"),
+        (["--plot", "figures"], "must end in"),
+    ],
+)
+def test_a_bad_destination_is_refused_before_the_factory_is_called(tmp_path, monkeypatch, options, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "checkpoint").mkdir()
+    written(tmp_path / "checkpoint/trainer_state.json", factories.pictures().state_dict())
+    command = ["simulate", "checkpoint"] if "--plot" in options else ["replay", "checkpoint", 0]
+    assert cause in refusal(*command, "--factory", factory("broken"), *options)

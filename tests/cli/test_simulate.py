@@ -64,3 +64,8 @@ def test_it_refuses_what_it_cannot_measure(tmp_path):
     assert "length is 300 in the checkpoint, 100 now" in refusal("simulate", path, "--factory", factory("Numbers"))
     assert "Costs decide" in refusal("simulate", path, "--world-size", 2)
     assert "At most 1000000 steps" in refusal("simulate", path, "--steps", 10**12)
+
+
+def test_a_data_loaders_batch_size_is_for_each_rank():
+    with factories.DataLoader(range(960), batch_size=8, micro_batches=2, seed=0, rank=0, world_size=4) as loader:
+        assert answer("simulate", "--factory", factory("drop_in"), "--world-size", 4)["steps"] == len(loader) // 2 == 15
