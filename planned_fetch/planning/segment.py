@@ -4,11 +4,13 @@ import functools
 from collections.abc import Mapping
 
 import attrs
+import numpy as np
 
 from planned_fetch.planning.inputs.settings import Settings
 from planned_fetch.planning.keys import Indices, SampleKey
 from planned_fetch.planning.plan import PlannedKeys, StepPlan, StepTotals, plan_of
 from planned_fetch.planning.recent import Recent
+from planned_fetch.planning.shares import share_of_each
 from planned_fetch.planning.stages.course import Course
 from planned_fetch.planning.stages.grouping import Grouped
 from planned_fetch.planning.stages.mixing import Mixed
@@ -19,6 +21,8 @@ from planned_fetch.planning.units import Units
 _STRETCH_KEYS = 8192
 # Fewer steps than this to a stretch, and it is cheaper to compute only the share that is asked for.
 _MIN_STRETCH_STEPS = 8
+# So that a stretch which a source has looked ahead at is still there when its steps come.
+_KEPT_STRETCHES = 32
 
 
 @attrs.frozen(eq=False)
@@ -31,7 +35,7 @@ class Segment:
     # What its amendment did besides changing the settings.
     skipped_steps: int = 0
     excluded: Mapping[str, Indices] = attrs.Factory(dict)
-    _stretches: Recent = attrs.field(factory=lambda: Recent(8), init=False)
+    _stretches: Recent = attrs.field(factory=lambda: Recent(_KEPT_STRETCHES), init=False)
     _plans: Recent = attrs.field(factory=lambda: Recent(2), init=False)
 
     def __attrs_post_init__(self) -> None:
@@ -75,6 +79,22 @@ class Segment:
         keys = PlannedKeys(step, functools.partial(self._units, epoch), positions)
         return StepPlan(step, epoch, keys, StepTotals(len(positions)))
 
+    def shares_from(self, steps: range, rank: int, world_size: int) -> tuple[Units, Indices]:
+        """A rank's keys in as many of the first steps as can be had at once, and the step of each key."""
+        batch_size, (epoch, positions) = self.settings.global_batch_size, self._place(steps.start)
+        count = 0
+        if self._stretch_size and world_size <= batch_size and not (world_size > 1 and self._has_costs):
+            stop = min(
+                self._size_of(epoch), positions.start + self._stretch_size - positions.start % self._stretch_size
+            )
+            count = min(len(steps), (stop - positions.start) // batch_size)
+        if not count:
+            keys = self.plan(steps.start).for_rank(rank, world_size).keys._columns()
+            return keys, np.full(len(keys.indices), steps.start)
+        units = self._units(epoch, slice(positions.start, positions.start + count * batch_size))
+        own = share_of_each(units, batch_size, rank, world_size)
+        return units.take(own), (steps.start + own // batch_size).repeat(np.diff(units.bounds())[own])
+
     def step_of(self, key: SampleKey) -> int | None:
         if (found := self.stream.find(key)) is None:
             return None
@@ -103,8 +123,14 @@ class Segment:
         return stretch.take(slice(positions.start - start, positions.stop - start))
 
     def _stretch(self, epoch: int, start: int) -> Units:
-        epoch_size = self.stream.left if epoch == self.stream.epoch else self.stream.size
-        return self.stream.units(epoch, range(start, min(start + self._stretch_size, epoch_size)))
+        return self.stream.units(epoch, range(start, min(start + self._stretch_size, self._size_of(epoch))))
+
+    def _size_of(self, epoch: int) -> int:
+        return self.stream.left if epoch == self.stream.epoch else self.stream.size
+
+    @property
+    def _has_costs(self) -> bool:
+        return self.settings.inventory.any_part.costs is not None
 
     @functools.cached_property
     def _stretch_size(self) -> int:

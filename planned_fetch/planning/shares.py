@@ -30,9 +30,24 @@ def assigned(units: Units, part_count: int) -> Indices:
     shares = np.arange(part_count).repeat(each + (np.arange(part_count) < extra))
     if units.lanes is None:
         return shares
-    # A block keeps its lane, so it stays with a rank or two for as long as it is in the window.
-    sources = [] if units.sources is None else [np.unique(units.sources[bounds[:-1]], return_inverse=True)[1]]
-    return shares[np.lexsort([*sources, units.lanes[bounds[:-1]]]).argsort()]
+    return shares[_by_block(units, count).ravel().argsort()]
+
+
+def share_of_each(units: Units, step_size: int, number: int, part_count: int) -> Indices:
+    """The units of one share, in each of many full steps without costs."""
+    firsts = np.arange(0, units.unit_count, step_size)[:, None]
+    order = np.arange(step_size)[None] if units.lanes is None or part_count == 1 else _by_block(units, step_size)
+    own: Indices = firsts + np.sort(order[:, contiguous(step_size, number, part_count)])
+    return own.ravel()
+
+
+def _by_block(units: Units, step_size: int) -> Indices:
+    """A row for each step. A block keeps its lane, so it stays with a rank or two while it is in the window."""
+    assert units.lanes is not None
+    firsts = units.bounds()[:-1]
+    sources = [] if units.sources is None else [np.unique(units.sources[firsts], return_inverse=True)[1]]
+    order: Indices = np.lexsort([column.reshape(-1, step_size) for column in (*sources, units.lanes[firsts])])
+    return order
 
 
 def _balanced(costs: Indices, part_count: int) -> Indices:

@@ -5,14 +5,17 @@ import functools
 import operator
 
 import attrs
+import numpy as np
 
+from planned_fetch.arguments import MAX_INT64
 from planned_fetch.checkpoint.exclusions import MAX_EXCLUDED, describe_exclusions
 from planned_fetch.checkpoint.history import MAX_AMENDMENTS, Change, History
 from planned_fetch.planning.amendments import Amendment
 from planned_fetch.planning.inputs.inventory import Part
 from planned_fetch.planning.inputs.settings import Settings
-from planned_fetch.planning.keys import SampleKey
+from planned_fetch.planning.keys import Indices, SampleKey
 from planned_fetch.planning.segment import Segment
+from planned_fetch.planning.units import Units
 
 _FIRST_STEP = operator.attrgetter("first_step")
 
@@ -47,6 +50,20 @@ class Timeline:
         number = bisect.bisect_left(segments, epoch, key=lambda segment: segment.stream.epoch)
         step = segments[number - 1].first_step_of(epoch) if number else 0
         return min(step, segments[number].first_step) if number < len(segments) else step
+
+    def steps_around(self, step: int) -> range:
+        """From the amendment before it to the next."""
+        later = (segment.first_step for segment in self.segments if segment.first_step > step)
+        return range(self.at(step).first_step, next(later, MAX_INT64))
+
+    def shares(self, steps: range, rank: int, world_size: int) -> tuple[Units, Indices]:
+        """A rank's keys in at least one step, and the step of each: what the plans have, but many times as fast."""
+        found = []
+        while steps:
+            own = range(steps.start, min(steps.stop, self.steps_around(steps.start).stop))
+            found.append(self.at(steps.start).shares_from(own, rank, world_size))
+            steps = range(int(found[-1][1][-1]) + 1, steps.stop)
+        return Units.joined([keys for keys, _ in found]), np.concatenate([numbers for _, numbers in found])
 
     def step_of(self, key: SampleKey) -> int | None:
         for segment, following in zip(self.segments, [*self.segments[1:], None], strict=True):

@@ -9,8 +9,8 @@ import numpy as np
 
 from planned_fetch.arguments import MAX_INT64
 from planned_fetch.planning.keys import Indices
-from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.planner import Planner
+from planned_fetch.planning.units import Units
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -26,7 +26,8 @@ class Outlook:
     # Under BlockShuffle its window, and else None.
     window_blocks: int | None
     _planner: Planner
-    _indices_in: Callable[[list[StepPlan]], tuple[Indices, Indices]]
+    # For each key, the index that it has in this source, or -1.
+    _indices_of: Callable[[Units], Indices]
     # Those to look ahead in. `share_size` and `epoch_around` keep to them.
     steps: range = range(MAX_INT64)
 
@@ -57,7 +58,9 @@ class Outlook:
         """The source's indices that these steps read, and the step of each, in ascending order of step."""
         if not steps:
             return np.empty(0, np.int64), np.empty(0, np.int64)
-        return self._indices_in([self._planner.plan(step).for_rank(self.rank, self.world_size) for step in steps])
+        keys, numbers = self._planner._timeline.shares(steps, self.rank, self.world_size)
+        indices = self._indices_of(keys)
+        return indices[indices >= 0], numbers[indices >= 0]
 
     def epoch_around(self, step: int) -> range:
         epoch = self._planner.steps(self._planner.plan(step).epoch)
@@ -65,9 +68,7 @@ class Outlook:
 
     def between_amendments(self, step: int) -> "Outlook":
         """Of only the steps that have the same batch size and weights as this one."""
-        timeline = self._planner._timeline
-        stop = next((segment.first_step for segment in timeline.segments if segment.first_step > step), MAX_INT64)
-        return attrs.evolve(self, steps=range(timeline.at(step).first_step, stop))
+        return attrs.evolve(self, steps=self._planner._timeline.steps_around(step))
 
     def of_all_ranks(self) -> "Outlook":
         return attrs.evolve(self, rank=0, world_size=1)

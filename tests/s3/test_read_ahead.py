@@ -23,7 +23,8 @@ def loader_of(dataset, **options):
 def test_an_epoch_takes_far_fewer_requests_than_steps(tmp_path, tmp_path_factory, proxy, remote_table, num_workers):
     write_images(tmp_path)
     dataset = PaimonRows(remote_table(), cache_dir=tmp_path_factory.mktemp("cache") if num_workers else None)
-    with loader_of(dataset, num_workers=num_workers) as loader:
+    # Persistent workers would go on into the next epoch, and count that too.
+    with loader_of(dataset, num_workers=num_workers, persistent_workers=False) as loader:
         samples = [sample for batch in loader for sample in batch]
     assert {int(sample["id"]): sample["image"] for sample in samples} == dict(enumerate(IMAGES))
     assert sum(request.path.endswith(".blob") for request in proxy.requests) < 20

@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from planned_fetch.sources.paimon import library
+from planned_fetch.sources.paimon.snapshot import Snapshot
 
 
 def assert_same(found, expected):
@@ -41,5 +41,5 @@ def values_of(dataset, column):
 @contextlib.contextmanager
 def decodes():
     """A mock that counts the blocks decoded meanwhile."""
-    with mock.patch.object(library, "decode", wraps=library.decode) as decode:
+    with mock.patch.object(Snapshot, "_decode", autospec=True, side_effect=Snapshot._decode) as decode:
         yield decode

@@ -12,6 +12,8 @@ import pytest
 from torch.utils.data import DataLoader
 
 from planned_fetch import PaimonRows, PaimonWindows
+from planned_fetch.sources.paimon import library
+from planned_fetch.sources.paimon.fetching import Fetcher
 from tests.paimon_tables import episodes, image_of, write_multimodal, write_table
 from tests.sources.comparing import assert_same, decodes, values_of
 
@@ -101,3 +103,22 @@ def test_a_truncated_blob_file_is_an_error(tmp_path):
     os.truncate(path, path.read_bytes().index(image_of(2)) + 5)
     with pytest.raises(ValueError, match=r"gave 9 bytes .* needs 40\. The file is truncated"):
         dataset[2]
+
+
+@pytest.mark.parametrize("write", [write_table, write_multimodal])
+def test_a_file_that_needs_no_mending_is_read_past_pypaimon_to_the_same_rows(tmp_path, write):
+    rows = pa.table(
+        {
+            "a.b": [1, None, 3],
+            "a": pa.array([{"b": 0.5}, None, {"b": None}]),
+            "text": ["x", "", None],
+            "floats": pa.array([[1], None, []], pa.list_(pa.float32())),
+            "time": pa.array([1, 2, None], pa.timestamp("us")),
+        }
+    )
+    dataset = PaimonRows(write(tmp_path, rows))
+    with mock.patch.object(library, "decode", side_effect=AssertionError):
+        direct = dataset.to_arrow(range(3))
+    with mock.patch.object(Fetcher, "_is_verbatim", return_value=False):
+        assert direct.equals(dataset.to_arrow(range(3)))
+    assert direct.to_pylist() == rows.to_pylist()

@@ -38,6 +38,20 @@ class _Selection:
     def ranges(self) -> list[ByteRange]:
         return ranges_of(self.reader, self.path, self.groups, self.names)
 
+    def rows_if_stored_as(self, schema: pa.Schema, rows: range) -> pa.Table | None:
+        """Several times as fast as pypaimon for a small file, and with little of it under the GIL."""
+        stored, metadata = self.reader.schema_arrow, self.reader.metadata
+        if len(rows) != sum(metadata.row_group(group).num_rows for group in self.groups):
+            return None
+        if not all(field.name in self.names and stored.field(field.name).type == field.type for field in schema):
+            return None
+        try:
+            found = self.reader.read_row_groups(self.groups, schema.names, use_threads=False)
+        except (OSError, pa.ArrowException):
+            # The usual way meets the fault again, and names it.
+            return None
+        return pa.Table.from_arrays([found.column(name) for name in schema.names], schema=schema)
+
     def require_intact_pages(self) -> None:
         """Flink and Spark write page checksums, and pypaimon does not look at them."""
         if (self.reader.metadata.created_by or "").startswith(_WRITER_WITHOUT_CHECKSUMS):
@@ -63,8 +77,11 @@ class Fetcher:
             return reader.metadata
 
     @contextlib.contextmanager
-    def at_hand(self, block: Block, columns: Sequence[str]) -> Iterator[None]:
-        """On remote storage, in two round trips: the files' ends, and then the columns."""
+    def at_hand(self, block: Block, columns: Sequence[str], schema: pa.Schema | None) -> Iterator[pa.Table | None]:
+        """On remote storage, in two round trips: the files' ends, and then the columns.
+
+        Given the table's `schema`, it yields the rows themselves if they are stored just as they are to be read.
+        """
         wanted = self._wanted_fields(block, columns)
         with contextlib.ExitStack() as stack:
             if self.remote is not None:
@@ -82,9 +99,22 @@ class Fetcher:
                 # Arrow reads local files itself. ORC and Avro files count in full.
                 others = sum(file.file_size for file, _ in wanted if not _is_parquet(file))
                 self.meter.add(bytes_read=others + sum(chunk.length for chunk in ranges), requests=len(wanted))
+            if schema is not None and len(wanted) == len(selections) == 1 and self._is_verbatim(block, wanted[0][0]):
+                rows = selections[0].rows_if_stored_as(
+                    pa.schema(map(schema.field, columns)), block.rows_in(wanted[0][0])
+                )
+                if rows is not None:
+                    yield rows
+                    return
             for selection in selections:
                 selection.require_intact_pages()
-            yield
+            yield None
+
+    def _is_verbatim(self, block: Block, file: Any) -> bool:
+        """Whether nothing has been merged, deleted or altered since this file was written."""
+        is_alone = all(other is file or is_payload(other) for other in block.split.files)
+        has_same_schema = file.schema_id == self.table.table_schema.id
+        return is_alone and has_same_schema and not (self.table.primary_keys or block.split.data_deletion_files)
 
     def _reader(self, file: Any) -> pq.ParquetFile:
         path = file.physical_path()

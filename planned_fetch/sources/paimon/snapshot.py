@@ -159,9 +159,13 @@ class Snapshot:
     def _decode(self, block: Block, columns: Sequence[str]) -> pa.Table:
         split, is_restricted = block.split, self._restrictions is not None
         is_ours = self._table.primary_keys and not split.raw_convertible and not is_restricted
+        derived = {library.ROW_ID, *self.blob_columns, *self._table.partition_keys}
+        are_stored = derived.isdisjoint(columns) and not is_restricted
         with self._explaining(split):
             lifetime.require_same_sizes(self._table.file_io, split)
-            with self._fetcher.at_hand(block, columns):
+            with self._fetcher.at_hand(block, columns, self.schema if are_stored else None) as rows:
+                if rows is not None:
+                    return rows
                 if is_ours and merging.can_merge(self._table):
                     rows = merging.merge(self._table, split, columns)
                 else:
