@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from planned_fetch import FetchError, ParquetRows, ParquetWindows, PlannedSampleLoader, Planner
-from planned_fetch.sources.parquet import s3_listing
+from planned_fetch.sources.parquet import s3, s3_listing
 from tests.s3.server import ACCESS_KEY, BUCKET, REGION, SECRET_KEY, filesystem
 from tests.sources.parquet_files import plain, rows_in, values_of, write
 
@@ -182,3 +182,11 @@ def test_a_server_that_never_answers_is_named(proxy, monkeypatch):
     proxy.fault = lambda request: 503
     with pytest.raises(ConnectionError, match=r"Check the endpoint.* last error was"):
         ParquetRows(f"s3://{BUCKET}/a", filesystem=filesystem(proxy.endpoint))
+
+
+def test_objects_with_one_etag_and_footer_keep_their_own_rows(tmp_path, proxy, upload, monkeypatch):
+    for name, values in {"a": [0, 1, 2, 3], "b": [0, 2, 1, 3]}.items():
+        write(tmp_path / f"{name}.parquet", {"id": values}, use_dictionary=False, compression="none")
+    head = s3._head
+    monkeypatch.setattr(s3, "_head", lambda files, url: ("not a hash", head(files, url)[1]))
+    assert values_of(ParquetRows(upload(), filesystem=filesystem(proxy.endpoint)), "id") == [0, 1, 2, 3, 0, 2, 1, 3]

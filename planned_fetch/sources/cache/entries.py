@@ -6,6 +6,7 @@ A file is the columns, each on a multiple of 64 bytes, then their layout as JSON
 import functools
 import hashlib
 import json
+import os
 import struct
 import zlib
 from collections.abc import Callable, Iterable
@@ -42,6 +43,11 @@ def key_of(*parts: Any) -> str:
         digest.update(repr((part.dtype.str, part.shape) if is_array else [part]).encode())
         digest.update(np.ascontiguousarray(part).data if is_array else b"")
     return digest.hexdigest()[:32]
+
+
+def stamp_of(status: os.stat_result) -> str:
+    """Tells a local file from all others, and from itself before a write. A modification time can be set at will."""
+    return f"{status.st_dev} {status.st_ino} {status.st_ctime_ns} {status.st_mtime_ns}"
 
 
 def bytes_of(entry: Entry) -> int:

@@ -40,7 +40,7 @@ class File(ABC):
     path: Path | str
     size: int
     fingerprint: str
-    # Unlike the fingerprint, it is sure to change with any write.
+    # For cache keys alone. Unlike the fingerprint, it differs between any two files with other bytes.
     version: str
     layout: Layout
 

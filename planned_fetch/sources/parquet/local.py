@@ -11,6 +11,7 @@ from typing import BinaryIO
 import attrs
 import pyarrow as pa
 
+from planned_fetch.sources.cache.entries import stamp_of
 from planned_fetch.sources.meter import Meter
 from planned_fetch.sources.parquet.file import File, layout_of, parsed
 from planned_fetch.sources.parquet.footer import Footer, read_footer, with_every_column
@@ -70,7 +71,8 @@ def _open_file(int96_unit: str | None, path: Path) -> tuple[File, pa.Schema]:
         path=path,
         size=status.st_size,
         fingerprint=fingerprint,
-        version=fingerprint if footer.is_exhaustive else f"{fingerprint} {status.st_mtime_ns}",
+        # With the path, since some mounts make up their inodes and times.
+        version=fingerprint if footer.is_exhaustive else f"{fingerprint} {stamp_of(status)} {path}",
         layout=layout,
         modified_ns=status.st_mtime_ns,
         footer_fingerprint=footer.fingerprint,

@@ -115,7 +115,8 @@ def _open_object(files: RemoteFiles, int96_unit: str | None, url: str) -> tuple[
         path=url,
         size=size,
         fingerprint=fingerprint,
-        version=fingerprint,
+        # An ETag need not be a hash: it only tells the versions of one object apart.
+        version=f"{fingerprint} {url}",
         layout=layout,
         files=files,
         etag=etag,

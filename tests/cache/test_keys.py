@@ -1,0 +1,42 @@
+"""A cache key never stands for two different sets of rows."""
+
+import os
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from planned_fetch import ParquetRows
+
+VALUES, ROW = np.random.default_rng(0).random(100_000), 20_000
+
+
+def write_twin(path, value):
+    """Twins have the same fingerprint and modification time."""
+    values = VALUES.copy()
+    values[ROW] = value
+    pq.write_table(pa.table({"x": values}), path, use_dictionary=False, compression="none")
+    os.utime(path, (0, 0))
+    return path
+
+
+def test_two_files_that_differ_in_one_cell_keep_their_own(tmp_path):
+    paths = [write_twin(tmp_path / f"{value}.parquet", value) for value in (0.25, 0.5)]
+    apart = [ParquetRows(path, cache_dir=tmp_path / "cache") for path in paths]
+    assert apart[0].identity == apart[1].identity
+    assert [float(dataset[ROW]["x"]) for dataset in apart] == [0.25, 0.5]
+    together = ParquetRows(paths)
+    assert [float(together[row]["x"]) for row in (ROW, len(VALUES) + ROW)] == [0.25, 0.5]
+
+
+def test_a_file_rewritten_with_its_old_time_is_read_again(tmp_path):
+    for value in (0.25, 0.5):
+        dataset = ParquetRows(write_twin(tmp_path / "a.parquet", value), cache_dir=tmp_path / "cache")
+        assert float(dataset[ROW]["x"]) == value
+
+
+def test_a_chmod_or_a_hard_link_does_not_fail_a_read(tmp_path):
+    dataset = ParquetRows(path := write_twin(tmp_path / "a.parquet", 0.25))
+    path.chmod(0o400)
+    os.link(path, tmp_path / "link")
+    assert float(dataset[ROW]["x"]) == 0.25
