@@ -1,12 +1,14 @@
-"""What the manifests alone say of a block: what names its rows, and about how large they are."""
+"""What is known of a block without reading it: what names its rows, and about how large they are."""
 
 import hashlib
 import json
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
 
+from planned_fetch.sources.cache.entries import stamp_of
 from planned_fetch.sources.paimon import library
 from planned_fetch.sources.paimon.blocks import holds, is_payload
 from planned_fetch.sources.paimon.row_groups import Block
@@ -25,6 +27,18 @@ def key_of(block: Block, reading: str) -> str:
         for file, deletions in library.with_deletions(block.split)
     ]
     return hashlib.sha256(repr((reading, block.split.raw_convertible, block.rows, files)).encode()).hexdigest()[:32]
+
+
+def local_stamps(file_io: Any, block: Block) -> list[str | None]:
+    """What changes when a file is damaged or restored, which the manifests do not show."""
+
+    def stamp(file: Any) -> str | None:
+        try:
+            return stamp_of(os.stat(library.local_path(file_io, file.physical_path())))
+        except OSError:
+            return None  # The read that needs the file explains this.
+
+    return list(map(stamp, block.split.files))
 
 
 def schema_text(table: Any) -> str:

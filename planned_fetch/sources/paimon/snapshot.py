@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from planned_fetch.identity.description import Description, canonical, digest
 from planned_fetch.identity.paimon import describe_snapshot
+from planned_fetch.sources.cache.entries import key_of
 from planned_fetch.sources.meter import Meter
 from planned_fetch.sources.paimon import contents, history, library, lifetime, merging, refusals, remote, row_groups
 from planned_fetch.sources.paimon.blocks import (
@@ -101,7 +102,8 @@ class Snapshot:
         return rows
 
     def block_key(self, block: int) -> str:
-        return contents.key_of(self._blocks[block], self._reading)
+        stamps = [] if self.is_remote else contents.local_stamps(self._table.file_io, self._blocks[block])
+        return key_of(self._manifest_key(block), stamps)
 
     def block_bytes(self, block: int, columns: Sequence[str]) -> int:
         return round(contents.estimated_bytes(self.schema, self._blocks[block], columns))
@@ -127,9 +129,12 @@ class Snapshot:
         """The snapshot of an earlier identity. Raises unless its blocks are this one's first."""
         old = Snapshot(history.earlier_pin(self._pin, earlier), self._columns, self._restrictions, self._parallelism)
         for number, block in enumerate(old._blocks):
-            if number >= len(self._blocks) or self.block_key(number) != old.block_key(number):
+            if number >= len(self._blocks) or self._manifest_key(number) != old._manifest_key(number):
                 raise refusal(history.what_became_of(block, self._blocks))
         return old
+
+    def _manifest_key(self, block: int) -> str:
+        return contents.key_of(self._blocks[block], self._reading)
 
     def _planned_splits(self) -> list[Any]:
         try:
