@@ -246,3 +246,21 @@ def test_a_fork_while_a_thread_is_decoding():
     finally:
         forked.set()
         thread.join()
+
+
+@pytest.mark.parametrize("opens_first", [False, True])
+def test_a_dataset_without_a_bound_follows_the_folders(numbers, tmp_path, monkeypatch, opens_first):
+    monkeypatch.setattr(folder, "DEFAULT_CACHE_BYTES", 2 * BLOCK_BYTES)
+    early = ParquetRows(numbers, columns="id", cache_dir=tmp_path)
+    read_all(ParquetRows(numbers, cache_bytes=20 * BLOCK_BYTES, cache_dir=tmp_path))
+    validation = early if opens_first else ParquetRows(numbers, columns="id", cache_dir=tmp_path)
+    assert values_of(validation, "id") == list(range(100 * BLOCKS))
+    assert len(files_in(tmp_path)) == 2 * BLOCKS
+
+
+def test_the_bound_is_recorded_again_in_a_folder_that_was_removed(numbers, tmp_path):
+    dataset = ParquetRows(numbers, cache_bytes=3 * BLOCK_BYTES, cache_dir=tmp_path / "cache")
+    shutil.rmtree(tmp_path / "cache")
+    dataset[0]
+    read_all(ParquetRows(numbers, cache_dir=tmp_path / "cache"))
+    assert 0 < bytes_in(tmp_path / "cache") <= 3 * BLOCK_BYTES

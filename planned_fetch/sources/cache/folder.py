@@ -15,6 +15,8 @@ from planned_fetch.sources.cache.entries import Entry, file_contents, mapped_ent
 
 logger = logging.getLogger("planned_fetch")
 
+DEFAULT_CACHE_BYTES = 2**30
+
 # How long to wait for a process that is alive, before doing its work too.
 _LOAD_PATIENCE_S = 60.0
 _LEDGER_PATIENCE_S = 5.0
@@ -26,17 +28,19 @@ _SHARE_AFTER_EVICTING = 15 / 16
 class Folder:
     """Holds at most `budget_bytes`. A file's modification time is its priority: the earliest is evicted first."""
 
-    def __init__(self, cache_dir: str | os.PathLike[str], budget_bytes: int) -> None:
+    def __init__(self, cache_dir: str | os.PathLike[str], budget_bytes: int | None) -> None:
+        """A bound that is given is recorded in the folder. None follows that record, also when it changes."""
         if not isinstance(cache_dir, str | os.PathLike):
             raise TypeError(f"cache_dir must be a path or None, not {type(cache_dir).__name__} {cache_dir!r:.40}.")
         if not (given := os.fspath(cache_dir)) or "://" in given:
             raise ValueError("cache_dir must be the path of a folder on this machine, not empty and not a URL.")
         # One of its own, so that the user's files are never evicted, and the user's folder may be public.
         self._path = Path(given).expanduser().absolute() / f"planned-fetch-{os.getuid()}"
-        self._budget_bytes = budget_bytes
+        self._given_bytes = budget_bytes
         self._has_warned = False
         try:
             self._make()
+            self._record_bound()
         except (FileExistsError, NotADirectoryError, PermissionError) as error:
             raise ValueError(f"cache_dir={given!r} cannot be used: {error}. Choose another folder.") from error
         except OSError as error:
@@ -44,6 +48,11 @@ class Folder:
 
     def __contains__(self, key: str) -> bool:
         return os.path.exists(self._file(key))
+
+    @property
+    def budget_bytes(self) -> int:
+        bounds = self._given_bytes, self._recorded_bound(), DEFAULT_CACHE_BYTES
+        return next(bound for bound in bounds if bound is not None)
 
     def get(self, key: str) -> Entry | None:
         try:
@@ -63,12 +72,15 @@ class Folder:
         partial = self._path / f"{key}-{secrets.token_hex(8)}.partial"
         try:
             pieces = file_contents(key, entry)
-            if (size := sum(map(len, pieces))) > self._budget_bytes:
+            if (size := sum(map(len, pieces))) > (budget_bytes := self.budget_bytes):
                 return
             self._make()
+            # The folder may have been deleted.
+            if self._recorded_bound() is None:
+                self._record_bound()
             with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 with self._claim_ledger():
-                    self._make_room(size)
+                    self._make_room(size, budget_bytes)
                     # From now on, a listing counts all of it.
                     file.truncate(size)
                 file.writelines(pieces)
@@ -108,25 +120,43 @@ class Folder:
         if status.st_uid != os.getuid() or status.st_mode & 0o077:
             raise PermissionError(f"{self._path} is a link, belongs to another user, or is open to others")
 
-    def _make_room(self, size: int) -> None:
+    def _recorded_bound(self) -> int | None:
+        try:
+            return max(int((self._path / "bound").read_bytes()), 0)
+        except (OSError, ValueError):
+            return None
+
+    def _record_bound(self) -> None:
+        if self._given_bytes is None or self._given_bytes == self._recorded_bound():
+            return
+        # Renamed into place, since a reader of half the digits would evict nearly everything.
+        draft = self._path / f"bound-{secrets.token_hex(8)}.partial"
+        try:
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                file.write(b"%d" % self._given_bytes)
+            os.replace(draft, self._path / "bound")
+        finally:
+            remove(draft)
+
+    def _make_room(self, size: int, budget_bytes: int) -> None:
         """The ledger may count what is gone, which a listing corrects, but it never leaves anything out."""
         with open(os.open(self._path / "ledger", os.O_RDWR | os.O_CREAT, 0o600), "r+b") as ledger:
             text = ledger.read(_LEDGER_DIGITS)
-            used = int(text) if text.isdigit() else self._budget_bytes
-            if used + size > self._budget_bytes:
-                used = self._evict_for(size)
+            used = int(text) if text.isdigit() else budget_bytes
+            if used + size > budget_bytes:
+                used = self._evict_for(size, budget_bytes)
             ledger.seek(0)
             ledger.write(b"%0*d" % (_LEDGER_DIGITS, used + size))
 
-    def _evict_for(self, size: int) -> int:
+    def _evict_for(self, size: int, budget_bytes: int) -> int:
         """Returns the bytes that remain."""
         files = sorted(self._files())
         used = sum(file_size for _, file_size, _ in files)
-        if used + size > self._budget_bytes:
+        if used + size > budget_bytes:
             for _, file_size, path in files:
                 remove(path)
                 used -= file_size
-                if used + size <= self._budget_bytes and used <= self._budget_bytes * _SHARE_AFTER_EVICTING:
+                if used + size <= budget_bytes and used <= budget_bytes * _SHARE_AFTER_EVICTING:
                     break
         return used
 

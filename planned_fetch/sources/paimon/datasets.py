@@ -11,7 +11,6 @@ from planned_fetch.sources.tables import growth
 from planned_fetch.sources.tables.conditions import Condition
 from planned_fetch.sources.tables.names import selected_columns
 from planned_fetch.sources.tables.rows import Rows
-from planned_fetch.sources.tables.table import DEFAULT_CACHE_BYTES
 from planned_fetch.sources.tables.transforms import Transform
 from planned_fetch.sources.tables.window_settings import window_settings
 from planned_fetch.sources.tables.windows import Windows
@@ -65,6 +64,7 @@ class PaimonRows(_Pinned, Rows):
         column_transforms: For some columns, a function of the value that the sample would hold.
         adapter: A function of the whole sample, called last.
         cache_bytes: The most that is kept of decoded blocks: in `cache_dir`, or else in each process.
+            By default the bound last given for `cache_dir`, else 1 GiB.
         cache_dir: A folder for decoded blocks and window indexes, which a machine's processes share.
         blob_parallelism: The most requests that each process sends to remote storage at once.
     """
@@ -80,7 +80,7 @@ class PaimonRows(_Pinned, Rows):
         schema_id: int | None = None,
         column_transforms: Mapping[str, Transform] | None = None,
         adapter: Transform | None = None,
-        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_bytes: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         blob_parallelism: int = 64,
     ) -> None:
@@ -148,7 +148,7 @@ class PaimonWindows(_Pinned, Windows):
         pad_values: Mapping[str, Any] | None = None,
         column_transforms: Mapping[str, Transform] | None = None,
         adapter: Transform | None = None,
-        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_bytes: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         blob_parallelism: int = 64,
     ) -> None:

@@ -12,7 +12,6 @@ from planned_fetch.sources.parquet.storage import ParquetFiles
 from planned_fetch.sources.tables import growth
 from planned_fetch.sources.tables.conditions import Condition
 from planned_fetch.sources.tables.rows import Rows
-from planned_fetch.sources.tables.table import DEFAULT_CACHE_BYTES
 from planned_fetch.sources.tables.transforms import Transform
 from planned_fetch.sources.tables.window_settings import window_settings
 from planned_fetch.sources.tables.windows import Windows
@@ -47,6 +46,7 @@ class ParquetRows(_Listed, Rows):
         column_transforms: For some columns, a function of the value that the sample would hold.
         adapter: A function of the whole sample, called last.
         cache_bytes: The most that is kept of decoded row groups: in `cache_dir`, or else in each process.
+            By default the bound last given for `cache_dir`, else 1 GiB.
         cache_dir: A folder for decoded row groups and window indexes, which a machine's processes share.
     """
 
@@ -61,7 +61,7 @@ class ParquetRows(_Listed, Rows):
         int96_unit: str | None = None,
         column_transforms: Mapping[str, Transform] | None = None,
         adapter: Transform | None = None,
-        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_bytes: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         storage = ParquetFiles(paths, filesystem, fill_missing=fill_missing, int96_unit=int96_unit)
@@ -113,7 +113,7 @@ class ParquetWindows(_Listed, Windows):
         pad_values: Mapping[str, Any] | None = None,
         column_transforms: Mapping[str, Transform] | None = None,
         adapter: Transform | None = None,
-        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_bytes: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         storage = ParquetFiles(

@@ -32,7 +32,7 @@ class Rows(TableSource):
         where: Condition | None,
         column_transforms: Mapping[str, Transform] | None,
         adapter: Transform | None,
-        cache_bytes: int,
+        cache_bytes: int | None,
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         self._columns = selected_columns(columns, storage.schema.names)

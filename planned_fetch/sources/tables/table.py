@@ -12,7 +12,7 @@ import pyarrow as pa
 from planned_fetch.arguments import integer_in
 from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.cache.cache import Cache
-from planned_fetch.sources.cache.folder import Folder
+from planned_fetch.sources.cache.folder import DEFAULT_CACHE_BYTES, Folder
 from planned_fetch.sources.tables.blocks import Blocks
 from planned_fetch.sources.tables.columns import Array, Cells, allocate, are_alike, tensor_from
 from planned_fetch.sources.tables.conditions import Condition
@@ -21,8 +21,6 @@ from planned_fetch.sources.tables.retrieval import Retrieval
 from planned_fetch.sources.tables.shelf import Request, split
 from planned_fetch.sources.tables.sizes import stored_row_bytes
 from planned_fetch.sources.tables.storage import HasVideo, Storage
-
-DEFAULT_CACHE_BYTES = 2**30
 
 
 class Table:
@@ -33,11 +31,10 @@ class Table:
         storage: Storage,
         columns: Sequence[str],
         where: Condition | None,
-        cache_bytes: int,
+        cache_bytes: int | None,
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        cache_bytes = integer_in(cache_bytes, "cache_bytes", 0)
-        cache = Cache(cache_bytes, None if cache_dir is None else Folder(cache_dir, cache_bytes))
+        cache = _cache(cache_bytes, cache_dir)
         storage.require_readable([*columns, *(where.columns if where else ())])
         self.identity = storage.identity.including(columns=joined_names(columns), where=where.text if where else None)
         self._storage = storage
@@ -130,6 +127,14 @@ class Table:
         references = list({reference for name in shapes for reference in cells[name]} - {None})
         pixels: dict[bytes | None, Array] = dict(zip(references, self._storage.read_frames(references), strict=True))
         return {name: _tensors([pixels.get(each) for each in cells[name]], shape) for name, shape in shapes.items()}
+
+
+def _cache(cache_bytes: int | None, cache_dir: str | os.PathLike[str] | None) -> Cache:
+    given_bytes = None if cache_bytes is None else integer_in(cache_bytes, "cache_bytes", 0)
+    if cache_dir is None:
+        return Cache(DEFAULT_CACHE_BYTES if given_bytes is None else given_bytes)
+    folder = Folder(cache_dir, given_bytes)
+    return Cache(folder.budget_bytes, folder)
 
 
 def _payload_bytes(value: Any) -> int:

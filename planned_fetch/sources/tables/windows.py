@@ -58,7 +58,7 @@ class Windows(TableSource):
         where: Condition | None,
         column_transforms: Mapping[str, Transform] | None,
         adapter: Transform | None,
-        cache_bytes: int,
+        cache_bytes: int | None,
         cache_dir: str | os.PathLike[str] | None = None,
         row_id_column: str | None = None,
     ) -> None:
