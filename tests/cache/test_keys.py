@@ -6,7 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from planned_fetch import ParquetRows
+from planned_fetch import PaimonRows, ParquetRows
+from tests.paimon_tables import append, write_table
+from tests.sources.comparing import values_of
 
 VALUES, ROW = np.random.default_rng(0).random(100_000), 20_000
 
@@ -40,3 +42,23 @@ def test_a_chmod_or_a_hard_link_does_not_fail_a_read(tmp_path):
     path.chmod(0o400)
     os.link(path, tmp_path / "link")
     assert float(dataset[ROW]["x"]) == 0.25
+
+
+def test_a_damaged_paimon_read_does_not_outlive_the_repair(tmp_path):
+    values = np.random.default_rng(0).integers(-(2**63), 2**63 - 1, 1000).tolist()
+    table = write_table(tmp_path / "warehouse", pa.table({"x": values}))
+    [path] = tmp_path.rglob("*.parquet")
+    good = path.read_bytes()
+    path.write_bytes(good.replace(np.int64(values[500]).tobytes(), bytes(8)))
+    assert values_of(PaimonRows(table, cache_dir=tmp_path), "x")[500] == 0
+    path.write_bytes(good)
+    assert values_of(PaimonRows(table, cache_dir=tmp_path), "x") == values
+
+
+def test_a_paimon_table_has_grown_whatever_its_files_times(tmp_path):
+    table = write_table(tmp_path, pa.table({"id": range(4)}))
+    earlier = PaimonRows(table)
+    [path] = tmp_path.rglob("*.parquet")
+    append(table, pa.table({"id": [4]}))
+    path.chmod(0o400)
+    PaimonRows(table)._require_extends(earlier.identity)
