@@ -4,24 +4,22 @@ import warnings
 from typing import Any
 
 import attrs
-import numpy as np
 
 from planned_fetch.arguments import MAX_INT64
 from planned_fetch.checkpoint.state import Checkpoint
 from planned_fetch.identity.description import Description
 from planned_fetch.loader.agreement import agree
+from planned_fetch.loader.by_hand import read_alone, recognised
 from planned_fetch.loader.cursor import Cursor
 from planned_fetch.loader.meeting import can_meet
 from planned_fetch.loader.ranks import Ranks, Share
 from planned_fetch.loader.requests import Wanted
 from planned_fetch.loader.resuming import epoch_for, planner_for
 from planned_fetch.loader.window import Feed, Window
-from planned_fetch.planning.fitting import describe_settings, epochs_of, exclusions_of, replanned
+from planned_fetch.planning.fitting import describe_settings, exclusions_of, replanned
 from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.planner import Planner
 from planned_fetch.sources.forecast import Forecast, sources_in
-from planned_fetch.sources.routing import Style, leaves, style_of
-from planned_fetch.workers.reader import has_epoch_hooks
 from planned_fetch.workers.tasks import Recipe
 
 
@@ -153,17 +151,7 @@ class Run:
             self._renew_workers()
             self._workers_epoch = cursor.epoch
         share = self.ranks.resolve()
-        feed, plan = self._recognise(self.planner, wanted, share)
-        if (
-            advance
-            and plan is None
-            and self._given_planner != self.planner
-            and self._recognise(self._given_planner, wanted, share)[1]
-        ):
-            raise ValueError(
-                "These keys are a step of the planner as it was before it was amended to fit the checkpoint, so "
-                "samples would be repeated or lost. After load_state_dict(), plan with loader.planner."
-            )
+        feed, plan = self._recognise(wanted, share, advance)
         delivers = advance and plan is not None and plan.step == cursor.step and not cursor.is_in_pass
         if delivers and feed and feed.world_size > 1:
             # The keys came from this rank's planner, so it is too late to take another's seed.
@@ -172,7 +160,8 @@ class Run:
         if feed and plan and follows and not cursor.is_in_pass:
             _, samples = self.window.take(feed, plan.step, self._read_ahead_stop(plan.epoch))
         else:
-            samples = self._fetch_only(wanted, plan.step if plan else wanted.step, share)
+            step = plan.step if plan else wanted.step
+            samples = read_alone(wanted, self.window, self.planner, share.rank, step, cursor.epoch)
         self._has_fetched = True
         if plan is not None:
             self._last_fetched_step = plan.step
@@ -211,39 +200,17 @@ class Run:
     def _read_ahead_stop(self, epoch: int) -> int:
         return MAX_INT64 if self.window.pool.reads_across_epochs else self.required_planner().steps(epoch).stop
 
-    def _recognise(
-        self, planner: Planner | None, wanted: Wanted, share: Share
-    ) -> tuple[Feed, StepPlan] | tuple[None, None]:
-        """The step whose keys these are, whole or as this rank's share, if it is one that could be expected."""
-        if planner is None:
-            return None, None
+    def _recognise(self, wanted: Wanted, share: Share, advance: bool) -> tuple[Feed, StepPlan] | tuple[None, None]:
         following = None if self._last_fetched_step is None else self._last_fetched_step + 1
-        steps = [step for step in (self.cursor.step, following, wanted.step) if step is not None]
-        for step in dict.fromkeys(steps):
-            for rank, world_size in dict.fromkeys([(share.rank, share.world_size), (0, 1)]):
-                feed = Feed(planner, rank, world_size, 1, False)
-                if wanted.are_exactly(plan := feed.plan(step)):
-                    return feed, plan
-        return None, None
-
-    def _fetch_only(self, wanted: Wanted, step: int | None, share: Share) -> list[Any]:
-        pool = self.window.pool
-        # A call to __getitems__ is seeded from all its keys, so dividing it would tie it to the worker count.
-        is_divisible = all(style_of(leaf) is not Style.GETITEMS for leaf in leaves(pool.recipe.dataset))
-        if self.planner is None:
-            epochs, salt = np.full_like(wanted.columns.draws, self.cursor.epoch), self.cursor.epoch
-        elif wanted.columns.sources is not None and not has_epoch_hooks(pool.recipe):
-            # Finding the epochs of a mixture's keys takes time, and nothing would hear of them.
-            epochs, salt = np.zeros_like(wanted.columns.draws), 0
-        else:
-            # Each key's own epoch, so that it means the same sample whenever it is fetched.
-            epochs, salt = epochs_of(self.planner, wanted.columns), 0
-        requests = wanted.divided(pool.worker_count if is_divisible else 1, step, epochs, salt)
-        samples: list[Any] = [None] * len(wanted.keys)
-        for request, values in zip(requests, self.window.fetch(share.rank, requests), strict=True):
-            for position, sample in zip(request.positions.tolist(), values, strict=True):
-                samples[position] = sample
-        return samples
+        expected = dict.fromkeys(step for step in (self.cursor.step, following, wanted.step) if step is not None)
+        found = recognised(wanted, self.planner, expected, share)
+        is_doubtful = advance and found[1] is None and self._given_planner != self.planner
+        if is_doubtful and recognised(wanted, self._given_planner, expected, share)[1]:
+            raise ValueError(
+                "These keys are a step of the planner as it was before it was amended to fit the checkpoint, so "
+                "samples would be repeated or lost. After load_state_dict(), plan with loader.planner."
+            )
+        return found
 
     def _renew_workers(self) -> None:
         if not self.window.pool.is_persistent:
