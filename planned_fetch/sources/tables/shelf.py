@@ -21,6 +21,7 @@ from planned_fetch.sources.tables.columns import (
     take,
     tensor_from,
 )
+from planned_fetch.sources.tables.compaction import compacted
 
 # Columns to read, and the rows to read them at.
 Request: TypeAlias = tuple[Sequence[str], Indices]
@@ -80,7 +81,7 @@ class Finding:
         """For rows in ascending order. A column is left out if one array cannot hold it."""
         columns = {
             name: joined([column for _, column in sorted(pieces, key=lambda piece: piece[0][0])])
-            for name, pieces in self._taken(excerpt).items()
+            for name, pieces in self._taken(_at).items()
             if pieces
         }
         return {name: column for name, column in columns.items() if column is not None}
@@ -97,6 +98,11 @@ class Finding:
 
 
 def excerpt(column: Column, rows: Indices) -> Column:
+    """The cells at `rows`, in no more memory than they need."""
+    return _at(column, rows) if isinstance(column, np.ndarray) else compacted(_at(column, rows))
+
+
+def _at(column: Column, rows: Indices) -> Column:
     return column.take(rows, 0) if isinstance(column, np.ndarray) else column.take(rows)
 
 

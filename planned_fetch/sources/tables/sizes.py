@@ -9,10 +9,13 @@ import pyarrow as pa
 
 from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.tables.blocks import Blocks
-from planned_fetch.sources.tables.shelf import Request
+from planned_fetch.sources.tables.columns import Column
+from planned_fetch.sources.tables.compaction import shares_values
+from planned_fetch.sources.tables.shelf import Request, excerpt
 
 _OFFSET_BYTES = 8
 _PAYLOADS_TO_MEASURE = 256
+_ROUNDS_TO_MEASURE_EXCERPTS = 4
 
 
 class BlockSizes(NamedTuple):
@@ -28,13 +31,18 @@ class CellSizes:
 
     cells: Mapping[str, float]
     payloads: Mapping[str, float] = attrs.Factory(dict)
+    # Where a cell takes more in an excerpt than in its block, since fewer share each value of a dictionary.
+    excerpted: Mapping[str, float] = attrs.Factory(dict)
 
     @property
     def row_bytes(self) -> float:
         return sum(self.cells.values())
 
+    def in_excerpt(self, name: str) -> float:
+        return self.excerpted.get(name, self.cells[name])
+
     def bytes_of(self, requests: Sequence[Request]) -> float:
-        return sum(rows.size * self.cells[name] for names, rows in requests for name in names)
+        return sum(rows.size * self.in_excerpt(name) for names, rows in requests for name in names)
 
     def payload_bytes_of(self, requests: Sequence[Request]) -> float:
         return sum(rows.size * self.payloads.get(name, 0) for names, rows in requests for name in names)
@@ -74,7 +82,19 @@ def measured_sizes(blocks: Blocks, number: int, payload_columns: Sequence[str]) 
         some = present.take(np.arange(0, len(present), len(present) // _PAYLOADS_TO_MEASURE + 1)).to_pylist()
         if total := sum(storage.blob_bytes(some)):
             payloads[name] = total / len(some)
-    return CellSizes(cells, payloads)
+    return CellSizes(cells, payloads, _excerpted_sizes(blocks, entry, cells))
+
+
+def _excerpted_sizes(blocks: Blocks, entry: Mapping[str, Column], cells: Mapping[str, float]) -> dict[str, float]:
+    """The larger the cells, the fewer a span has of a block, which makes them larger again."""
+    sharing = {name: column for name, column in entry.items() if shares_values(blocks.storage.schema.field(name).type)}
+    sizes: dict[str, float] = {}
+    for _ in range(_ROUNDS_TO_MEASURE_EXCERPTS):
+        share = blocks.cache.budget_bytes / max(blocks.row_count * sum({**cells, **sizes}.values()), 1)
+        for name, column in sharing.items() if share < 1 else ():
+            rows = np.random.default_rng(0).choice(len(column), max(int(share * len(column)), 1), replace=False)
+            sizes[name] = max(excerpt(column, rows).nbytes / len(rows), cells[name])
+    return sizes
 
 
 def _width(kind: pa.DataType) -> int:

@@ -101,7 +101,7 @@ def _excerpts_of(blocks: Blocks, rows: Mapping[str, Array], sizes: CellSizes) ->
         key = key_of(blocks.key_of(number), list(starts), *offsets_in(number).values())
         return Parcel(key, functools.partial(load, number))
 
-    parcel_bytes = np.sum([np.diff(own) * sizes.cells[name] for name, own in starts.items()], axis=0)
+    parcel_bytes = np.sum([np.diff(own) * sizes.in_excerpt(name) for name, own in starts.items()], axis=0)
     shelf = Shelf(cache=blocks.cache, parcel=parcel, starts=starts, rows=rows)
     return Span(shelf=shelf, parcel_bytes=parcel_bytes.tolist())
 
