@@ -1,6 +1,7 @@
 """Merging, holding and retrying reads. Local files stand in for remote ones."""
 
 import functools
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -89,3 +90,20 @@ def test_patience_ends(remote, monkeypatch):
     monkeypatch.setattr(client, "PATIENCE_S", 0)
     with pytest.raises(ConnectionError, match=r"Requests for a have failed.* no route"):
         remote.client.ask([failing(OSError("no route"))])
+
+
+def test_one_outage_is_waited_out_once(remote, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(client, "time", SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append))
+
+    def wait_for_an_error():
+        before = sum(pauses)
+        with pytest.raises(ConnectionError):
+            remote.client.ask([failing(*[OSError("no route")] * 1000)])
+        return pytest.approx(sum(pauses) - before, abs=2)
+
+    assert [wait_for_an_error() for _ in range(3)] == [60, 0, 0]
+    assert remote.read([ByteRange("a", 5, 3)]) == [CONTENT["a"][5:8]]
+    assert wait_for_an_error() == 60
+    pauses.append(11)
+    assert wait_for_an_error() == 60

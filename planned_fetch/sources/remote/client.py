@@ -25,6 +25,8 @@ Request: TypeAlias = tuple[str, Callable[[FileSystem, str], Answer]]
 PATIENCE_S = 60.0
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 2.0
 _QUIET_S = 5.0
+# After this long without a request, the server may have been back in between.
+_OUTAGE_MEMORY_S = 10.0
 # Arrow's S3 client has no more connections than this, and makes further requests wait.
 _CONNECTIONS_PER_COPY = 25
 
@@ -42,15 +44,17 @@ class Client:
         self._parallelism = parallelism
         # A forked child keeps its parent's, since to drop them would close the parent's connections.
         self._by_process: dict[int, tuple[ThreadPoolExecutor, _Copies]] = {}
+        # The first and the latest failure since the last answer. All callers wait out one patience together.
+        self._outage: tuple[float, float] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_by_process": {}}
+        return self.__dict__ | {"_by_process": {}, "_outage": None}
 
     def ask(self, requests: Sequence[Request[Answer]], patience_s: float | None = None) -> list[Answer]:
         """Raises `FileNotFoundError`, `PermissionError` or, after too long with no answer, `ConnectionError`."""
         patience_s = PATIENCE_S if patience_s is None else patience_s
         answers: dict[int, Answer] = {}
-        pause_s, has_warned, answered_at = _FIRST_PAUSE_S, False, time.monotonic()
+        pause_s, has_warned, answered_at = _FIRST_PAUSE_S, False, self._silent_since()
         while True:
             answered = len(answers)
             if (failure := self._try(requests, answers)) is None:
@@ -58,7 +62,8 @@ class Client:
             if len(answers) > answered:
                 pause_s, answered_at = _FIRST_PAUSE_S, time.monotonic()
             path, error = failure
-            waited_s = time.monotonic() - answered_at
+            waited_s = (now := time.monotonic()) - answered_at
+            self._outage = answered_at, now
             if waited_s >= patience_s:
                 raise ConnectionError(
                     f"Requests for {path} have failed for {waited_s:.0f} s. Check the endpoint, the network and "
@@ -70,13 +75,19 @@ class Client:
             time.sleep(pause_s * _jitter.uniform(0.5, 1))
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
+    def _silent_since(self) -> float:
+        now, outage = time.monotonic(), self._outage
+        return outage[0] if outage is not None and now - outage[1] <= _OUTAGE_MEMORY_S else now
+
     def _try(self, requests: Sequence[Request[Answer]], answers: dict[int, Answer]) -> tuple[str, OSError] | None:
         """Adds to `answers`. After a failure, which it returns, the requests not yet sent wait for the next try."""
         pool, copies = self._of_this_process()
 
         def send(path: str, request: Callable[[FileSystem, str], Answer]) -> Answer:
             self.meter.add(requests=1)
-            return request(*copies.of_this_thread()(path))
+            answer = request(*copies.of_this_thread()(path))
+            self._outage = None
+            return answer
 
         futures = {slot: pool.submit(send, *request) for slot, request in enumerate(requests) if slot not in answers}
         failure = None
