@@ -4,11 +4,12 @@ import os
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from planned_fetch import PaimonRows, ParquetRows
 from tests.paimon_tables import append, write_table
-from tests.sources.comparing import values_of
+from tests.sources.comparing import decodes, values_of
 
 VALUES, ROW = np.random.default_rng(0).random(100_000), 20_000
 
@@ -62,3 +63,31 @@ def test_a_paimon_table_has_grown_whatever_its_files_times(tmp_path):
     append(table, pa.table({"id": [4]}))
     path.chmod(0o400)
     PaimonRows(table)._require_extends(earlier.identity)
+
+
+def test_a_filter_is_evaluated_once(tmp_path):
+    pq.write_table(pa.table({"id": range(40)}), path := tmp_path / "a.parquet", row_group_size=10)
+    for where, expected in {"id > 12 AND id != 35": {*range(13, 40)} - {35}, "id > 13": range(14, 40)}.items():
+        for requests in (4, 0):
+            dataset = ParquetRows(path, where=where, cache_dir=tmp_path / "cache")
+            assert dataset._meter.total().requests == requests
+            assert values_of(dataset, "id") == sorted(expected)
+
+
+def test_a_later_snapshot_filters_only_what_is_new(tmp_path):
+    table = write_table(tmp_path / "warehouse", pa.table({"id": range(30)}), commits=3)
+    PaimonRows(table, where="id IN (3, 25, 31)", cache_dir=tmp_path)
+    append(table, pa.table({"id": range(30, 40)}))
+    with decodes() as decode:
+        dataset = PaimonRows(table, where="id IN (3, 25, 31)", cache_dir=tmp_path)
+    assert (decode.call_count, values_of(dataset, "id")) == (1, [3, 25, 31])
+
+
+def test_two_expressions_with_one_text_keep_their_own_rows(tmp_path):
+    paths = [tmp_path / "a.parquet", tmp_path / "b.parquet"]
+    for path, ids in zip(paths, ([0, 1], [2, 3]), strict=True):
+        pq.write_table(pa.table({"id": ids}), path)
+    for order, ids in ((paths, [0, 3]), (paths[::-1], [2, 1])):
+        dataset = ParquetRows(order, where=pc.field("id").isin(ids), cache_dir=tmp_path / "cache")
+        assert dataset._meter.total().requests == 2
+        assert values_of(dataset, "id") == ids

@@ -1,11 +1,12 @@
 """The `where` argument of a Parquet dataset: text, or a pyarrow expression."""
 
 import hashlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import attrs
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -26,14 +27,22 @@ def condition_from(where: Any, storage: Storage) -> Condition | None:
         raise TypeError(f"where must be a string or a pyarrow expression, not {type(where).__name__}.")
     columns = _columns_of(where, storage.schema)
     storage.require_readable(columns)
-    return _Expression(where, frozenset(columns), _describe_passing(where, columns, storage))
+    blocks = [block for block, length in enumerate(storage.block_lengths) if length]
+    masks = {block: np.packbits(_passing(where, storage.decode(block, columns))).tobytes() for block in blocks}
+    return _Expression(where, frozenset(columns), masks)
 
 
 @attrs.frozen(eq=False)
 class _Expression(Condition):
+    """It belongs to the storage that it was made for."""
+
+    # Two expressions that let the same places pass in two tables have one text.
+    is_named_by_text: ClassVar[bool] = False
+
     expression: pc.Expression
     _columns: frozenset[str]
-    _text: str
+    # A bit for each row, by block.
+    _masks: Mapping[int, bytes]
 
     @property
     def columns(self) -> frozenset[str]:
@@ -41,10 +50,14 @@ class _Expression(Condition):
 
     @property
     def text(self) -> str:
-        return self._text
+        """A stored format. pyarrow abridges an expression's text, so the rows that pass stand for it."""
+        return "rows" + digest(hashlib.sha256(b"".join(self._masks.values())).digest())
 
     def evaluate(self, rows: pa.Table) -> pa.ChunkedArray:
         return pa.chunked_array([_passing(self.expression, rows)])
+
+    def passes_in(self, storage: Storage, block: int) -> npt.NDArray[np.bool_]:
+        return np.unpackbits(np.frombuffer(self._masks[block], np.uint8), count=storage.block_lengths[block]).view(bool)
 
 
 def _passing(expression: pc.Expression, rows: pa.Table) -> Any:
@@ -52,15 +65,6 @@ def _passing(expression: pc.Expression, rows: pa.Table) -> Any:
     passing = np.zeros(len(rows), bool)
     passing[numbered.filter(expression).column(_POSITION).to_numpy()] = True
     return passing
-
-
-def _describe_passing(expression: pc.Expression, columns: Sequence[str], storage: Storage) -> str:
-    """A stored format. pyarrow abridges an expression's text, so the rows that pass stand for it."""
-    passing = hashlib.sha256()
-    for block, length in enumerate(storage.block_lengths):
-        if length:
-            passing.update(np.packbits(_passing(expression, storage.decode(block, columns))).tobytes())
-    return "rows" + digest(passing.digest())
 
 
 def _columns_of(expression: pc.Expression, schema: pa.Schema) -> list[str]:

@@ -42,7 +42,8 @@ class Blocks:
 
     def __init__(self, storage: Storage, columns: Sequence[str], where: Condition | None, cache: Cache) -> None:
         self.storage, self.columns, self.cache = storage, list(columns), cache
-        self.parts = [part for part in _parts_passing(storage, where) if part.length]
+        parts, self.remembered_keys = _parts_passing(storage, where, cache)
+        self.parts = [part for part in parts if part.length]
         # The first row of each block, and then the number of rows.
         self.starts = np.array([0, *itertools.accumulate(part.length for part in self.parts)], np.int64)
         # Once every block is held, columns of the whole table. The blocks are then views of these.
@@ -52,7 +53,6 @@ class Blocks:
         self._keys: dict[int, str] = {}
         self._may_join = [True]
         self._last_seen_missing = 0
-        self.remembered_keys: frozenset[str] = frozenset()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"whole": {}, "_keys": {}, "_may_join": [True]}
@@ -146,19 +146,42 @@ class Blocks:
                 yield name, column
 
 
-def _parts_passing(storage: Storage, where: Condition | None) -> Iterable[Part]:
+def _parts_passing(storage: Storage, where: Condition | None, cache: Cache) -> tuple[list[Part], frozenset[str]]:
+    """And the keys of the entries that spare the next open this work."""
     lengths = storage.block_lengths
-    if where is None:
-        return itertools.starmap(Part, enumerate(lengths))
+    if where is None or not lengths:
+        return list(itertools.starmap(Part, enumerate(lengths))), frozenset()
 
-    def part_of(block: int) -> Part:
-        if not lengths[block]:
-            return Part(block, 0)
-        passing = where.passes(storage.decode(block, sorted(where.columns)))
+    def scan(block: int) -> Entry:
+        passing = where.passes_in(storage, block) if lengths[block] else np.empty(0, bool)
         count = int(passing.sum())
-        return Part(block, count, None if count == lengths[block] else np.packbits(passing))
+        return {"counts": np.array([count]), "bits": np.packbits(passing if 0 < count < len(passing) else passing[:0])}
 
-    return with_progress(_in_order(storage, part_of, len(lengths)), "Filtering: {} blocks", len(lengths))
+    def joined_scans(read: Callable[[int], Entry]) -> Entry:
+        found = with_progress(_in_order(storage, read, len(lengths)), "Filtering: {} blocks", len(lengths))
+        # Copied as they come, since a process may map only so many files.
+        copies = [{name: np.array(values) for name, values in each.items()} for each in found]
+        return {name: np.concatenate([each[name] for each in copies]) for name in ("counts", "bits")}
+
+    if not (cache.is_shared and where.is_named_by_text):
+        return list(_parts_of(joined_scans(scan), lengths)), frozenset()
+    text = where.text
+    keys = [key_of(storage.block_key(block), "where", text) for block in range(len(lengths))]
+
+    def recall(block: int) -> Entry:
+        return cache.get_once(Parcel(keys[block], functools.partial(scan, block)))
+
+    # A block's entry serves later snapshots. The table's is one file, and so cheap to keep from eviction.
+    whole = Parcel(key_of(*keys), functools.partial(joined_scans, recall))
+    return list(_parts_of(cache.get_once(whole), lengths)), frozenset([whole.key])
+
+
+def _parts_of(scans: Entry, lengths: Sequence[int]) -> Iterator[Part]:
+    """`scans` has bits only for the blocks in which some rows pass and some do not."""
+    end = 0
+    for block, count in enumerate(scans["counts"].tolist()):
+        start, end = end, end + (-(-lengths[block] // 8) if 0 < count < lengths[block] else 0)
+        yield Part(block, count, np.array(scans["bits"][start:end]) if start < end else None)
 
 
 def _in_order(storage: Storage, read: Callable[[int], T], count: int) -> Iterator[T]:

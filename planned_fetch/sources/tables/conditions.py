@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import numpy as np
@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 
 from planned_fetch.identity.description import canonical
 from planned_fetch.sources.tables.names import column_name, joined_names
+from planned_fetch.sources.tables.storage import Storage
 
 COMPARISONS = {
     "=": "equal", "!=": "not_equal", "<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal",
@@ -23,6 +24,9 @@ COMPARISONS = {
 
 
 class Condition(ABC):
+    # Whether `text` decides which rows of any block pass, so that it may be part of a cache key.
+    is_named_by_text: ClassVar[bool] = True
+
     @property
     @abstractmethod
     def columns(self) -> frozenset[str]: ...
@@ -38,6 +42,9 @@ class Condition(ABC):
 
     def passes(self, rows: pa.Table) -> npt.NDArray[np.bool_]:
         return np.asarray(self.evaluate(rows).fill_null(False), dtype=bool)
+
+    def passes_in(self, storage: Storage, block: int) -> npt.NDArray[np.bool_]:
+        return self.passes(storage.decode(block, sorted(self.columns)))
 
 
 @attrs.frozen
