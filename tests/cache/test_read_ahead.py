@@ -235,3 +235,21 @@ def test_block_sizes_need_no_read(numbers):
     assert stored.tolist() == [group.column(1).total_compressed_size for group in groups]
     assert decoded.tolist() == [BLOCK_LENGTH * (ROW_BYTES - 8)] * BLOCKS
     assert dataset._meter.total().requests == 0
+
+
+def test_the_advice_holds_for_text_that_compresses_well(tmp_path):
+    rows = pa.table({"text": [f"{row:08d}" * 12 for row in range(20_000)]})
+    pq.write_table(rows, path := tmp_path / "a.parquet", row_group_size=500)
+
+    def first_epoch(shuffle, cache_bytes):
+        dataset, planner = open_rows(path, shuffle, cache_bytes=cache_bytes)
+        with warnings.catch_warnings(record=True) as caught, PlannedSampleLoader(dataset, planner) as loader:
+            warnings.simplefilter("always", UserWarning)
+            assert sorted(text for batch in loader for text in batch["text"]) == rows["text"].to_pylist()
+            return " ".join(str(each.message) for each in caught), passes(loader.stats(), dataset)
+
+    advice, _ = first_epoch(True, 400_000)
+    window, cache_bytes = map(int, re.search(r"window_blocks=(\d+)\).* to ([\d_]+)", advice).groups())
+    assert cache_bytes >= rows.nbytes
+    assert first_epoch(True, cache_bytes)[1] <= 1.15
+    assert first_epoch(BlockShuffle(window_blocks=window), 400_000)[1] <= 1.3

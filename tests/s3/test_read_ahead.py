@@ -54,3 +54,11 @@ def test_a_corrupt_blob_fails_only_its_own_step(tmp_path, proxy, remote_table):
     with loader_of(dataset) as loader, pytest.raises(FetchError, match="corrupt") as raised:
         list(loader)
     assert raised.value.step == Planner(dataset, global_batch_size=4).locate(123) > 0
+
+
+def test_workers_that_read_blobs_are_advised_of_a_cache_dir(tmp_path, proxy, remote_table):
+    write_images(tmp_path)
+    with loader_of(PaimonRows(remote_table()), num_workers=2) as loader:
+        with pytest.warns(UserWarning, match="remote BLOBs .* cache_dir="):
+            samples = next(iter(loader))
+        assert [sample["image"] for sample in samples] == [IMAGES[index] for index in loader.last_plan.keys.indices()]

@@ -1,5 +1,6 @@
 """What a plan asks of a table, judged from a few of its steps, and what to change if that is too much."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -11,7 +12,7 @@ from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.outlook import Outlook
 from planned_fetch.sources.tables.blocks import Blocks
 from planned_fetch.sources.tables.shelf import Request, distinct
-from planned_fetch.sources.tables.sizes import CellSizes, guessed_sizes
+from planned_fetch.sources.tables.sizes import CellSizes, guessed_sizes, has_fixed_sizes, measured_sizes
 
 # What a dataset would ask of its table to make these samples. The columns are grouped alike in every answer.
 RequestsFor: TypeAlias = Callable[[Indices], Sequence[Request]]
@@ -70,14 +71,38 @@ def demand_at(step: int, blocks: Blocks, sizes: CellSizes, outlook: Outlook, req
     )
 
 
-def advice_on(blocks: Blocks, outlook: Outlook, requests_for: RequestsFor) -> str | None:
-    """From metadata alone."""
-    sizes, budget_bytes = guessed_sizes(blocks), blocks.cache.budget_bytes
+def sizes_at(
+    step: int, blocks: Blocks, outlook: Outlook, requests_for: RequestsFor, payload_columns: Sequence[str] = ()
+) -> CellSizes:
+    """Measured in a block that the step needs anyway."""
+    rows = [rows for _, rows in requests_for(outlook.reads(range(step, step + 1))[0]) if rows.size]
+    return measured_sizes(blocks, int(blocks.numbers_of(rows[0]).flat[0]) if rows else 0, payload_columns)
+
+
+def advice_on(blocks: Blocks, outlook: Outlook, requests_for: RequestsFor, *, has_bundles: bool) -> str | None:
+    """A block is decoded only if metadata gives cause for advice, and cannot give its numbers."""
+    outlook_at_start = outlook.between_amendments(0)
+    said = _advice_by(guessed_sizes(blocks), blocks, outlook_at_start, requests_for)
+    if said and not has_fixed_sizes(blocks):
+        # The guess stands if that fails: the step that needs the block raises the error.
+        with contextlib.suppress(Exception):
+            sizes = sizes_at(0, blocks, outlook_at_start, requests_for)
+            said = _advice_by(sizes, blocks, outlook_at_start, requests_for)
+    if has_bundles and not blocks.cache.is_shared and outlook.process_count > 1:
+        said.append(
+            f"Each of the {outlook.process_count} workers will fetch remote BLOBs only when a batch needs them, which "
+            "is several times slower. Give the dataset a cache_dir=, so that they are fetched ahead and together."
+        )
+    return " ".join(said) or None
+
+
+def _advice_by(sizes: CellSizes, blocks: Blocks, outlook: Outlook, requests_for: RequestsFor) -> list[str]:
+    budget_bytes = blocks.cache.budget_bytes
     table_bytes = blocks.row_count * sizes.row_bytes
     if len(blocks) <= 1 or table_bytes <= USABLE_SHARE * budget_bytes:
-        return None
+        return []
     said = []
-    demand = demand_at(0, blocks, sizes, outlook.between_amendments(0), requests_for)
+    demand = demand_at(0, blocks, sizes, outlook, requests_for)
     if demand.overflows:
         said.append(
             f"This order uses {demand.block_count:,} blocks of a table at once, about {_text(demand.block_bytes)} when "
@@ -89,7 +114,7 @@ def advice_on(blocks: Blocks, outlook: Outlook, requests_for: RequestsFor) -> st
             f"Each of the {outlook.process_count} workers will read and decode the table's {_text(table_bytes)} for "
             "itself, in every epoch. Give the dataset a cache_dir=, so that they share that work."
         )
-    return " ".join(said) or None
+    return said
 
 
 def _remedy(demand: Demand, outlook: Outlook, budget_bytes: int) -> str:

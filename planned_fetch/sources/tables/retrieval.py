@@ -16,11 +16,11 @@ from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.outlook import Outlook
 from planned_fetch.sources.tables.blocks import Blocks
 from planned_fetch.sources.tables.columns import Array, Cells, Column, take
-from planned_fetch.sources.tables.demand import RequestsFor, demand_at
+from planned_fetch.sources.tables.demand import RequestsFor, demand_at, sizes_at
 from planned_fetch.sources.tables.foresight import Foresight
 from planned_fetch.sources.tables.pace import as_arrays, from_arrays, pace_for
 from planned_fetch.sources.tables.shelf import Request, Shelf, places_among
-from planned_fetch.sources.tables.sizes import guessed_sizes, measured_sizes
+from planned_fetch.sources.tables.sizes import guessed_sizes
 
 logger = logging.getLogger("planned_fetch")
 
@@ -55,6 +55,13 @@ class Retrieval:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Retrieval, (self._blocks, self._payload_columns)
+
+    @property
+    def bundled_columns(self) -> list[str]:
+        """Those whose payloads are worth reading ahead."""
+        storage = self._blocks.storage
+        plain = [name for name in self._blocks.columns if not pa.types.is_nested(storage.schema.field(name).type)]
+        return [name for name in plain if storage.is_remote and name in self._payload_columns]
 
     def foresee(self, outlook: Outlook, step: int, requests_for: RequestsFor) -> None:
         if self._following.process != os.getpid():
@@ -129,17 +136,14 @@ class Retrieval:
             oldest.stop()
 
     def _foresight(self, outlook: Outlook, step: int, requests_for: RequestsFor) -> Foresight | None:
-        blocks, storage = self._blocks, self._blocks.storage
+        blocks = self._blocks
         # A worker cannot know which steps will be its own, so it reads payloads ahead only if all gain by it.
-        may_bundle = storage.is_remote and (blocks.cache.is_shared or outlook.process_count == 1)
-        plain = [name for name in blocks.columns if not pa.types.is_nested(storage.schema.field(name).type)]
-        payload_columns = [name for name in plain if may_bundle and name in self._payload_columns]
+        payload_columns = self.bundled_columns if blocks.cache.is_shared or outlook.process_count == 1 else []
         if not payload_columns and (len(blocks) == 1 or self._is_small()):
             return None
 
         def set_pace() -> dict[str, Array]:
-            rows = [rows for _, rows in requests_for(outlook.reads(range(step, step + 1))[0]) if rows.size]
-            sizes = measured_sizes(blocks, int(blocks.numbers_of(rows[0]).flat[0]) if rows else 0, payload_columns)
+            sizes = sizes_at(step, blocks, outlook, requests_for, payload_columns)
             return as_arrays(pace_for(demand_at(step, blocks, sizes, outlook, requests_for), blocks, sizes, outlook))
 
         # The processes that share a cache must cut the steps alike.

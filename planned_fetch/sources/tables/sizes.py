@@ -62,6 +62,10 @@ def guessed_sizes(blocks: Blocks) -> CellSizes:
     )
 
 
+def has_fixed_sizes(blocks: Blocks) -> bool:
+    return all(_width(blocks.storage.schema.field(name).type) for name in blocks.columns)
+
+
 def block_sizes(blocks: Blocks) -> BlockSizes:
     stored = [blocks.storage.block_bytes(part.block, blocks.columns) for part in blocks.parts]
     decoded = np.ceil(np.diff(blocks.starts) * guessed_sizes(blocks).row_bytes)

@@ -32,4 +32,5 @@ class TableSource(Source):
         self._table.retrieval.rest()
 
     def _advice(self, outlook: Outlook) -> str | None:
-        return advice_on(self._table.blocks, outlook, self._requests_for)
+        has_bundles = bool(self._table.retrieval.bundled_columns)
+        return advice_on(self._table.blocks, outlook, self._requests_for, has_bundles=has_bundles)
