@@ -95,7 +95,7 @@ def test_opening_reads_no_data_and_a_block_only_its_columns(tmp_path, proxy, rem
 def test_blobs_share_a_request_only_with_those_nearby(tmp_path, proxy, remote_table):
     images = [bytes([number]) * 20_000 for number in range(60)]
     write_multimodal(tmp_path, pa.table({"id": range(60), "image": pa.array(images, pa.large_binary())}))
-    dataset = PaimonRows(remote_table(), blob_parallelism=3)
+    dataset = PaimonRows(remote_table(), max_concurrent_requests=3)
     dataset[0]
     proxy.requests.clear()
     proxy.delay_s, indices = 0.05, [50, 3, 1, 20, 2, 5, 30, 40]

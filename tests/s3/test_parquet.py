@@ -190,3 +190,14 @@ def test_objects_with_one_etag_and_footer_keep_their_own_rows(tmp_path, proxy, u
     head = s3._head
     monkeypatch.setattr(s3, "_head", lambda files, url: ("not a hash", head(files, url)[1]))
     assert values_of(ParquetRows(upload(), filesystem=filesystem(proxy.endpoint)), "id") == [0, 1, 2, 3, 0, 2, 1, 3]
+
+
+def test_no_more_requests_are_in_flight_than_allowed(tmp_path, proxy, upload):
+    for number in range(8):
+        write(tmp_path / f"{number}.parquet", {"id": [number]})
+    url, proxy.delay_s = upload(), 0.02
+    dataset = ParquetRows(url, filesystem=filesystem(proxy.endpoint), max_concurrent_requests=2)
+    assert values_of(dataset, "id") == list(range(8))
+    assert proxy.most_delayed <= 2
+    with pytest.raises(ValueError, match="max_concurrent_requests must be at least 1"):
+        ParquetWindows(tmp_path, max_concurrent_requests=0)

@@ -37,7 +37,7 @@ def table(tmp_path_factory):
         ({"tag": "a", "snapshot_id": 1}, "Give only one"),
         ({"schema_id": 4}, "has no schema 4"),
         ({"cache_bytes": -1}, "cache_bytes must not be negative"),
-        ({"blob_parallelism": 0}, "blob_parallelism must be at least 1"),
+        ({"max_concurrent_requests": 0}, "max_concurrent_requests must be at least 1"),
         ({"columns": "task", "column_transforms": {"reward": abs}}, "column_transforms names the column"),
         ({"column_transforms": {"reward": 1}}, "must be callable"),
         ({"column_transforms": abs}, "must be a dict"),

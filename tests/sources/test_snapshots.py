@@ -163,7 +163,7 @@ def test_the_same_samples_have_the_same_identity(unchanging):
         column_transforms={"task": len},
         adapter=list,
         cache_bytes=1,
-        blob_parallelism=1,
+        max_concurrent_requests=1,
     )
     assert one.identity == other.identity
 

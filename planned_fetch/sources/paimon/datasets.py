@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from planned_fetch.arguments import integer_in
 from planned_fetch.identity.description import Description
+from planned_fetch.sources.remote.client import DEFAULT_CONCURRENT_REQUESTS
 from planned_fetch.sources.tables import growth
 from planned_fetch.sources.tables.conditions import Condition
 from planned_fetch.sources.tables.names import selected_columns
@@ -40,13 +41,13 @@ class _Pinned:
 
         tag_snapshot(self._pin, name)
 
-    def _open(self, table: Any, columns: Sequence[str], where: Any, blob_parallelism: int) -> None:
+    def _open(self, table: Any, columns: Sequence[str], where: Any, max_concurrent_requests: int) -> None:
         from planned_fetch.sources.paimon import library
         from planned_fetch.sources.paimon.snapshot import Snapshot
 
         self._where = self._pin.condition(where)
         columns = [*columns, *(self._where.columns if self._where else ())]
-        parallelism = integer_in(blob_parallelism, "blob_parallelism", 1)
+        parallelism = integer_in(max_concurrent_requests, "max_concurrent_requests", 1)
         restrictions = library.restrictions_on(library.plain_table(table), self._pin.fields(columns))
         self._snapshot = Snapshot(self._pin, columns, restrictions, parallelism)
 
@@ -66,7 +67,7 @@ class PaimonRows(_Pinned, Rows):
         cache_bytes: The most that is kept of decoded blocks: in `cache_dir`, or else in each process.
             By default the bound last given for `cache_dir`, else 1 GiB.
         cache_dir: A folder for decoded blocks and window indexes, which a machine's processes share.
-        blob_parallelism: The most requests that each process sends to remote storage at once.
+        max_concurrent_requests: The most requests that each process sends to remote storage at once.
     """
 
     def __init__(
@@ -82,11 +83,11 @@ class PaimonRows(_Pinned, Rows):
         adapter: Transform | None = None,
         cache_bytes: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
-        blob_parallelism: int = 64,
+        max_concurrent_requests: int = DEFAULT_CONCURRENT_REQUESTS,
     ) -> None:
         self._pin = _pin(table, snapshot_id, tag, schema_id)
         columns = selected_columns(columns, self._pin.schema.names)
-        self._open(table, columns, where, blob_parallelism)
+        self._open(table, columns, where, max_concurrent_requests)
         super().__init__(
             self._snapshot,
             columns=columns,
@@ -150,7 +151,7 @@ class PaimonWindows(_Pinned, Windows):
         adapter: Transform | None = None,
         cache_bytes: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
-        blob_parallelism: int = 64,
+        max_concurrent_requests: int = DEFAULT_CONCURRENT_REQUESTS,
     ) -> None:
         self._pin = _pin(table, snapshot_id, tag, schema_id)
         settings = window_settings(
@@ -170,7 +171,7 @@ class PaimonWindows(_Pinned, Windows):
             pad_values=pad_values,
             anchor_row_ids=anchor_row_ids,
         )
-        self._open(table, [group_key, order_key, *settings.offsets], where, blob_parallelism)
+        self._open(table, [group_key, order_key, *settings.offsets], where, max_concurrent_requests)
         super().__init__(
             self._snapshot,
             settings,

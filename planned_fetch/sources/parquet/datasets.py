@@ -9,6 +9,7 @@ from planned_fetch.identity.description import Description
 from planned_fetch.sources.parquet.filters import condition_from
 from planned_fetch.sources.parquet.listing import Paths
 from planned_fetch.sources.parquet.storage import ParquetFiles
+from planned_fetch.sources.remote.client import DEFAULT_CONCURRENT_REQUESTS
 from planned_fetch.sources.tables import growth
 from planned_fetch.sources.tables.conditions import Condition
 from planned_fetch.sources.tables.rows import Rows
@@ -48,6 +49,7 @@ class ParquetRows(_Listed, Rows):
         cache_bytes: The most that is kept of decoded row groups: in `cache_dir`, or else in each process.
             By default the bound last given for `cache_dir`, else 1 GiB.
         cache_dir: A folder for decoded row groups and window indexes, which a machine's processes share.
+        max_concurrent_requests: The most requests that each process sends to remote storage at once.
     """
 
     def __init__(
@@ -63,8 +65,11 @@ class ParquetRows(_Listed, Rows):
         adapter: Transform | None = None,
         cache_bytes: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        max_concurrent_requests: int = DEFAULT_CONCURRENT_REQUESTS,
     ) -> None:
-        storage = ParquetFiles(paths, filesystem, fill_missing=fill_missing, int96_unit=int96_unit)
+        storage = ParquetFiles(
+            paths, filesystem, max_concurrent_requests, fill_missing=fill_missing, int96_unit=int96_unit
+        )
         super().__init__(
             storage,
             columns=columns,
@@ -115,9 +120,15 @@ class ParquetWindows(_Listed, Windows):
         adapter: Transform | None = None,
         cache_bytes: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        max_concurrent_requests: int = DEFAULT_CONCURRENT_REQUESTS,
     ) -> None:
         storage = ParquetFiles(
-            paths, filesystem, fill_missing=fill_missing, int96_unit=int96_unit, sortable=[group_key]
+            paths,
+            filesystem,
+            max_concurrent_requests,
+            fill_missing=fill_missing,
+            int96_unit=int96_unit,
+            sortable=[group_key],
         )
         settings = window_settings(
             storage.schema,

@@ -23,7 +23,6 @@ from planned_fetch.sources.remote.files import RemoteFiles
 from planned_fetch.sources.tables.blobs import ByteRange
 from planned_fetch.sources.tables.progress import mapped
 
-_PARALLELISM = 64
 # Most footers are within this much of the end, and then take one request.
 _FOOTER_GUESS_BYTES = 2**14
 
@@ -77,14 +76,14 @@ def are_urls(entries: Sequence[str], filesystem: Any) -> bool:
 
 
 def open_objects(
-    urls: Sequence[str], filesystem: Any, int96_unit: str | None, meter: Meter
+    urls: Sequence[str], filesystem: Any, parallelism: int, int96_unit: str | None, meter: Meter
 ) -> tuple[Path, list[tuple[File, pa.Schema]]]:
     """The folder below which names may be partitions, and the files in order."""
     locate = functools.partial(_locate, filesystem or _default_filesystem(urls[0]))
-    files = RemoteFiles(Client(locate, _PARALLELISM, meter))
+    files = RemoteFiles(Client(locate, parallelism, meter))
     root, objects = list_objects(files, urls)
     open_object = functools.partial(_open_object, files, int96_unit)
-    return root, mapped(open_object, objects, "Reading footers: {} files", _PARALLELISM)
+    return root, mapped(open_object, objects, "Reading footers: {} files", parallelism)
 
 
 def _default_filesystem(url: str) -> Any:

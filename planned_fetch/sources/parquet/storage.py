@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from planned_fetch.arguments import flag
+from planned_fetch.arguments import flag, integer_in
 from planned_fetch.identity.description import Description, canonical, digest
 from planned_fetch.sources.meter import Meter
 from planned_fetch.sources.parquet import local, s3
@@ -25,17 +25,25 @@ class ParquetFiles:
     blob_columns: frozenset[str] = frozenset()
 
     def __init__(
-        self, paths: Paths, filesystem: Any, *, fill_missing: bool, int96_unit: str | None, sortable: Sequence[str] = ()
+        self,
+        paths: Paths,
+        filesystem: Any,
+        max_concurrent_requests: int,
+        *,
+        fill_missing: bool,
+        int96_unit: str | None,
+        sortable: Sequence[str] = (),
     ) -> None:
         """The columns in `sortable` lose their dictionary encoding, which Arrow cannot sort by."""
         if int96_unit not in (None, "ns", "us"):
             raise ValueError(f"int96_unit must be 'ns', 'us' or None, not {int96_unit!r:.40}.")
+        parallelism = integer_in(max_concurrent_requests, "max_concurrent_requests", 1)
         self.meter = Meter()
         entries = entries_of(paths)
         self.is_remote = s3.are_urls(entries, filesystem)
         self.fork_safe = not self.is_remote
         if self.is_remote:
-            root, opened = s3.open_objects(entries, filesystem, int96_unit, self.meter)
+            root, opened = s3.open_objects(entries, filesystem, parallelism, int96_unit, self.meter)
         else:
             root, opened = local.open_files(entries, int96_unit)
         # A file without rows often has no true types either, so it has a say only if all are so.

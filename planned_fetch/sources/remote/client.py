@@ -21,6 +21,7 @@ Answer = TypeVar("Answer")
 Locate: TypeAlias = Callable[[str], tuple[FileSystem, str]]
 Request: TypeAlias = tuple[str, Callable[[FileSystem, str], Answer]]
 
+DEFAULT_CONCURRENT_REQUESTS = 64
 # Long enough for a server to restart.
 PATIENCE_S = 60.0
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 2.0
