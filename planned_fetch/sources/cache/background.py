@@ -1,18 +1,15 @@
 """Threads that load parcels into a cache before a read asks for them."""
 
 import atexit
-import logging
 import os
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from planned_fetch.sources.cache.cache import Cache
 from planned_fetch.sources.cache.entries import Parcel
-
-logger = logging.getLogger("planned_fetch")
 
 _NAP_S = 0.005
 # A load cannot be interrupted, and one that waits on a dead server must not hold up a close, a fork or an exit.
@@ -22,8 +19,8 @@ _STOP_PATIENCE_S = 5.0
 class Background:
     """Belongs to one process. It has threads only while there is something to load."""
 
-    def __init__(self, cache: Cache, thread_count: int) -> None:
-        self._cache, self._thread_count = cache, thread_count
+    def __init__(self, cache: Cache, thread_count: int, on_failure: Callable[[Exception], None]) -> None:
+        self._cache, self._thread_count, self._on_failure = cache, thread_count, on_failure
         self._lock = threading.Lock()
         self._queue: deque[Parcel] = deque()
         self._threads: set[threading.Thread] = set()
@@ -54,8 +51,8 @@ class Background:
         while (parcel := self._next()) is not None:
             try:
                 self._cache.get(parcel)
-            except Exception:
-                logger.debug("Reading ahead failed.", exc_info=True)
+            except Exception as error:
+                self._on_failure(error)
                 with self._lock:
                     self._failed.add(parcel.key)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from planned_fetch.sources.paimon import library
+from planned_fetch.sources.paimon import library, mending
 
 _INTEGERS = ("int8", "int16", "int32", "int64")
 # Arrow's cast is Paimon's for every value.
@@ -52,7 +52,7 @@ def depends_on_values(before: pa.DataType, now: pa.DataType) -> bool:
 
 def keeps_values(values: pa.ChunkedArray, now: pa.DataType) -> bool:
     try:
-        cast = library.as_booleans(values) if now == pa.bool_() else values.cast(now)
+        cast = mending.as_booleans(values) if now == pa.bool_() else values.cast(now)
         # Arrow's own check lets a float round to a decimal, and a decimal to a float.
         return _family(values.type) == "text" or bool(cast.cast(values.type).equals(values))
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):

@@ -1,11 +1,9 @@
-"""All that we import from pypaimon, or use of its private parts."""
+"""All that we import from pypaimon, or use of its private parts, apart from what `mending` changes."""
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from pypaimon.common.predicate import Predicate
 from pypaimon.common.uri_reader import UriReaderFactory
 from pypaimon.deletionvectors.apply_deletion_vector_reader import ApplyDeletionVectorReader
@@ -16,9 +14,7 @@ from pypaimon.globalindex.indexed_split import IndexedSplit
 from pypaimon.read.interval_partition import IntervalPartition
 from pypaimon.read.merge_engine_support import check_supported
 from pypaimon.read.query_auth_split import QueryAuthSplit
-from pypaimon.read.reader.data_file_batch_reader import DataFileBatchReader
 from pypaimon.read.reader.format_blob_reader import FormatBlobReader
-from pypaimon.read.reader.iface.record_batch_reader import _polars_arrow_array
 from pypaimon.read.split import DataSplit
 from pypaimon.read.split_read import MergeFileSplitRead
 from pypaimon.read.table_scan import authorize
@@ -30,6 +26,8 @@ from pypaimon.table.special_fields import SpecialFields
 from pypaimon.utils.range import Range
 from pypaimon.utils.range_helper import RangeHelper
 from pypaimon.write.blob_format_writer import crc_backend
+
+from planned_fetch.sources.paimon.mending import mended
 
 ROW_ID: str = SpecialFields.ROW_ID.name
 # Several times as fast as zlib's, where pypaimon has found a library for it.
@@ -156,7 +154,7 @@ def decode(
         fields += _one_stored_field(table, block.files[0], fields)
     reader = table.new_read_builder().with_read_type(fields).new_read()
     build = reader._build_split_read
-    reader._build_split_read = lambda *arguments, **keywords: _mended(build(*arguments, **keywords))
+    reader._build_split_read = lambda *arguments, **keywords: mended(build(*arguments, **keywords))
     if rows is not None:
         first = min(file.first_row_id for file in block.files) if table.options.row_tracking_enabled() else 0
         block = IndexedSplit(block, [Range(first + rows[0], first + rows[-1])])
@@ -173,7 +171,7 @@ def _one_stored_field(table: Any, file: Any, fields: Sequence[Any]) -> list[Any]
 
 def versions_in(table: Any, block: Any, fields: Sequence[Any]) -> Iterator[pa.Table]:
     """For each file of a primary-key table, its undeleted records: key, sequence number, kind and `fields`."""
-    read = _mended(MergeFileSplitRead(table, None, list(fields), block, row_tracking_enabled=False))
+    read = mended(MergeFileSplitRead(table, None, list(fields), block, row_tracking_enabled=False))
     schema = pa.schema([(field.name, arrow_type(field.type)) for field in read.read_fields])
     for file, deletions in with_deletions(block):
         reader = read.file_reader_supplier(file, True, read._get_final_read_data_fields(), False)
@@ -184,40 +182,6 @@ def versions_in(table: Any, block: Any, fields: Sequence[Any]) -> Iterator[pa.Ta
         finally:
             reader.close()
         yield pa.Table.from_batches(batches, schema)
-
-
-def as_booleans(texts: "pa.Array | pa.ChunkedArray") -> "pa.Array | pa.ChunkedArray":
-    """Paimon's cast, which knows more words than Arrow's. Raises `ArrowInvalid` for others."""
-    words = pc.replace_substring_regex(pc.ascii_lower(texts), "^(t|y|yes)$", "true")
-    return pc.replace_substring_regex(words, "^(f|n|no)$", "false").cast(pa.bool_())
-
-
-def _mended(read: Any) -> Any:
-    """The reader of a split, with two changes to its readers of files."""
-    supply = read.file_reader_supplier
-
-    def file_reader(*arguments: Any, **keywords: Any) -> Any:
-        # Through a proxy, since a cycle would keep the file's buffers until the collector runs.
-        reader: Any = weakref.proxy(supplied := supply(*arguments, **keywords))
-
-        def cast(array: pa.Array, old: Any, new: Any) -> pa.Array:
-            to_booleans = array.type == pa.string() and arrow_type(new) == pa.bool_()
-            return (
-                as_booleans(array) if to_booleans else DataFileBatchReader._align_array_by_id(reader, array, old, new)
-            )
-
-        def tuples() -> Iterator[tuple[Any, ...]] | None:
-            """A merge's rows would come through polars, which deadlocks after a fork and drops nanoseconds."""
-            if (batch := reader.read_arrow_batch()) is None:
-                return None
-            # The aggregates expect a map as polars would give it.
-            return zip(*(_polars_arrow_array(column).to_pylist() for column in batch.columns), strict=True)
-
-        reader._align_array_by_id, reader.tuple_iterator = cast, tuples
-        return supplied
-
-    read.file_reader_supplier = file_reader
-    return read
 
 
 def descriptor_of(reference: bytes) -> Any:

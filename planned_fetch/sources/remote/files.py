@@ -13,7 +13,7 @@ from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType
 from planned_fetch.sources.meter import Meter
 from planned_fetch.sources.remote.client import Client
 from planned_fetch.sources.remote.faults import is_past_the_end
-from planned_fetch.sources.tables.blobs import ByteRange, complete, spans_of
+from planned_fetch.sources.tables.blobs import ByteRange, complete, merged_ranges
 
 # Latency is hidden by the other requests in flight. But one takes more work than to receive this much.
 _MAX_GAP_BYTES = 2**17
@@ -38,8 +38,10 @@ class RemoteFiles:
 
     def read(self, ranges: Sequence[ByteRange]) -> list[bytes]:
         """Each in full. Those that are near each other share a request."""
-        spans = spans_of(ranges, _MAX_GAP_BYTES, _MAX_REQUEST_BYTES)
-        answers = self.client.ask([(span.path, functools.partial(self._get, span, spans[span])) for span in spans])
+        extents = merged_ranges(ranges, _MAX_GAP_BYTES, _MAX_REQUEST_BYTES)
+        answers = self.client.ask(
+            [(extent.path, functools.partial(self._get, extent, extents[extent])) for extent in extents]
+        )
         values = {wanted: value for answer in answers for wanted, value in answer.items()}
         return [values[wanted] if wanted.length else b"" for wanted in ranges]
 
@@ -58,15 +60,17 @@ class RemoteFiles:
     @contextlib.contextmanager
     def holding(self, ranges: Iterable[ByteRange]) -> Iterator[None]:
         """Fetch these all at once, and answer the reads of open files from them meanwhile."""
-        spans = [
+        extents = [
             ByteRange(gap.path, offset, min(gap.end - offset, _MAX_REQUEST_BYTES))
-            for span in spans_of(ranges, _MAX_HELD_GAP_BYTES)
-            for gap, data in self._pieces(span)
+            for extent in merged_ranges(ranges, _MAX_HELD_GAP_BYTES)
+            for gap, data in self._pieces(extent)
             if data is None
             for offset in range(gap.offset, gap.end, _MAX_REQUEST_BYTES)
         ]
-        answers = self.client.ask([(span.path, functools.partial(self._get, span, [span])) for span in spans])
-        self._held[holder := object()] = {span: answer[span] for span, answer in zip(spans, answers, strict=True)}
+        answers = self.client.ask([(extent.path, functools.partial(self._get, extent, [extent])) for extent in extents])
+        self._held[holder := object()] = {
+            extent: answer[extent] for extent, answer in zip(extents, answers, strict=True)
+        }
         try:
             yield
         finally:
@@ -82,36 +86,36 @@ class RemoteFiles:
     def _pieces(self, wanted: ByteRange) -> Iterator[tuple[ByteRange, memoryview | None]]:
         """`wanted` from its start to its end, with the bytes of the pieces that are held."""
         held = {
-            span: data
-            for spans in self._held.copy().values()
-            for span, data in spans.items()
-            if span.path == wanted.path and span.offset < wanted.end and span.end > wanted.offset
+            extent: data
+            for extents in self._held.copy().values()
+            for extent, data in extents.items()
+            if extent.path == wanted.path and extent.offset < wanted.end and extent.end > wanted.offset
         }
         position = wanted.offset
-        for span in sorted(held):
-            if span.offset > position:
-                yield ByteRange(wanted.path, position, span.offset - position), None
-                position = span.offset
-            if (end := min(span.end, wanted.end)) > position:
-                data = memoryview(held[span])[position - span.offset : end - span.offset]
+        for extent in sorted(held):
+            if extent.offset > position:
+                yield ByteRange(wanted.path, position, extent.offset - position), None
+                position = extent.offset
+            if (end := min(extent.end, wanted.end)) > position:
+                data = memoryview(held[extent])[position - extent.offset : end - extent.offset]
                 yield ByteRange(wanted.path, position, len(data)), data
                 position = end
         if position < wanted.end:
             yield ByteRange(wanted.path, position, wanted.end - position), None
 
     def _get(
-        self, span: ByteRange, parts: Sequence[ByteRange], system: FileSystem, place: str
+        self, extent: ByteRange, parts: Sequence[ByteRange], system: FileSystem, place: str
     ) -> dict[ByteRange, bytes]:
         """Cut up at once, so that the gaps of many requests never pile up."""
         handle = self._handle_of(id(system), place)
-        data = handle.read(system, place, span, self.client.meter)
-        if len(data) < span.length:
+        data = handle.read(system, place, extent, self.client.meter)
+        if len(data) < extent.length:
             # It knows a size that the file may no longer have.
             handle.forget()
-            if (system.get_file_info(place).size or 0) >= span.end:
-                raise OSError(f"The server sent {len(data)} of {span.length} bytes")
-        complete(data, span)
-        return {part: data[part.offset - span.offset : part.end - span.offset] for part in parts}
+            if (system.get_file_info(place).size or 0) >= extent.end:
+                raise OSError(f"The server sent {len(data)} of {extent.length} bytes")
+        complete(data, extent)
+        return {part: data[part.offset - extent.offset : part.end - extent.offset] for part in parts}
 
 
 def _children(system: FileSystem, folder: str) -> list[FileInfo]:
@@ -125,8 +129,8 @@ class _Handle:
         self._lock = threading.Lock()
         self._file: pa.NativeFile | None = None
 
-    def read(self, system: FileSystem, place: str, span: ByteRange, meter: Meter) -> bytes:
-        """Fewer bytes, if the file ends before `span` does."""
+    def read(self, system: FileSystem, place: str, extent: ByteRange, meter: Meter) -> bytes:
+        """Fewer bytes, if the file ends before `extent` does."""
         with self._lock:
             if self._file is None:
                 meter.add(requests=1)
@@ -134,7 +138,7 @@ class _Handle:
                 self._system, self._file = system, system.open_input_file(place)
             file = self._file
         try:
-            data: bytes = file.read_at(span.length, span.offset) if span.offset < file.size() else b""
+            data: bytes = file.read_at(extent.length, extent.offset) if extent.offset < file.size() else b""
         except OSError as error:
             if is_past_the_end(error):
                 return b""

@@ -33,8 +33,8 @@ def read_local(ranges: Sequence[ByteRange], local_path: Callable[[str], str]) ->
     return values
 
 
-def spans_of(
-    ranges: Iterable[ByteRange], max_gap_bytes: int, max_span_bytes: float = math.inf
+def merged_ranges(
+    ranges: Iterable[ByteRange], max_gap_bytes: int, max_merged_bytes: float = math.inf
 ) -> dict[ByteRange, list[ByteRange]]:
     """Ranges that cover all of these, each with those that it covers. Only a single range exceeds the limit."""
     runs: list[list[ByteRange]] = []
@@ -44,7 +44,7 @@ def spans_of(
             runs
             and wanted.path == runs[-1][0].path
             and wanted.offset - ends[-1] <= max_gap_bytes
-            and (wanted.end <= ends[-1] or wanted.end - runs[-1][0].offset <= max_span_bytes)
+            and (wanted.end <= ends[-1] or wanted.end - runs[-1][0].offset <= max_merged_bytes)
         ):
             runs[-1].append(wanted)
             ends[-1] = max(ends[-1], wanted.end)

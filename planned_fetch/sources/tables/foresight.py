@@ -14,6 +14,7 @@ from planned_fetch.sources.outlook import Outlook
 from planned_fetch.sources.tables.blocks import Blocks
 from planned_fetch.sources.tables.columns import Array, Column
 from planned_fetch.sources.tables.demand import USABLE_SHARE, RequestsFor
+from planned_fetch.sources.tables.failures import FailureLog
 from planned_fetch.sources.tables.pace import MAX_STRETCH_SAMPLES, Pace, portion
 from planned_fetch.sources.tables.shelf import Request, Shelf, distinct
 from planned_fetch.sources.tables.spans import Span, Spans
@@ -44,15 +45,25 @@ class _Stretch:
 
 
 class Foresight:
-    """The three public attributes are for the stretch being read and the one before, which a thread may still be on."""
+    """The three public attributes are for the stretch being read and the one before, which a thread may still be on.
 
-    def __init__(self, blocks: Blocks, outlook: Outlook, requests_for: RequestsFor, pace: Pace) -> None:
+    Invariants:
+    - Nothing here decides a value. Shelves and trays are searched by row, and a miss falls back on the blocks.
+    - Readers take no lock, so the public attributes are replaced, never changed in place. Writers hold `_lock`.
+    - `_stretches` are consecutive, each within one span and one payload span. The first is the one being read.
+    - Spans follow from the pace and the step alone, so processes that share a cache name the same parcels.
+    - Only parcels that fit in the budget are loaded ahead, and no step waits for those of later spans.
+    """
+
+    def __init__(
+        self, blocks: Blocks, outlook: Outlook, requests_for: RequestsFor, pace: Pace, failures: FailureLog
+    ) -> None:
         self.shelves: Sequence[Shelf] = ()
         self.payload_shelves: Sequence[Shelf] = ()
         self.trays: Sequence[Tray] = ()
         self._blocks, self._outlook, self._requests_for, self._pace = blocks, outlook, requests_for, pace
         self._spans = Spans(blocks, outlook, requests_for, pace)
-        self._background = Background(blocks.cache, pace.thread_count)
+        self._background = Background(blocks.cache, pace.thread_count, failures.add)
         self._lock = threading.Lock()
         self._previous: _Stretch | None = None
         # The one being read, and those that follow it.

@@ -3,7 +3,6 @@
 Every place is searched by row number, so a plan that proves wrong costs time and nothing else.
 """
 
-import logging
 import os
 import threading
 from collections.abc import Collection, Mapping, Sequence
@@ -17,12 +16,11 @@ from planned_fetch.sources.outlook import Outlook
 from planned_fetch.sources.tables.blocks import Blocks
 from planned_fetch.sources.tables.columns import Array, Cells, Column, take
 from planned_fetch.sources.tables.demand import RequestsFor, demand_at, sizes_at
+from planned_fetch.sources.tables.failures import FailureLog
 from planned_fetch.sources.tables.foresight import Foresight
 from planned_fetch.sources.tables.pace import as_arrays, from_arrays, pace_for
 from planned_fetch.sources.tables.shelf import Request, Shelf, places_among
 from planned_fetch.sources.tables.sizes import guessed_sizes
-
-logger = logging.getLogger("planned_fetch")
 
 # Loaders may take turns with one dataset, and threads may be on both sides of an amendment.
 _MAX_FORESIGHTS = 4
@@ -52,6 +50,7 @@ class Retrieval:
     def __init__(self, blocks: Blocks, payload_columns: Collection[str]) -> None:
         self._blocks, self._payload_columns = blocks, payload_columns
         self._following = _Following()
+        self._failures = FailureLog()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Retrieval, (self._blocks, self._payload_columns)
@@ -73,9 +72,9 @@ class Retrieval:
                     self._follow(following, outlook, step, requests_for)
             if (foresight := following.latest) and (foresight.reads_payloads or not self._blocks.is_whole):
                 foresight.move_to(step)
-        except Exception:
+        except Exception as error:
             # If the step needs what failed, its own read raises the error.
-            logger.debug("Looking ahead from step %d failed.", step, exc_info=True)
+            self._failures.add(error)
 
     def rest(self) -> None:
         following, self._following = self._following, _Following()
@@ -111,9 +110,9 @@ class Retrieval:
             if is_of_use and (finding := shelf.find([([name], wanted[name])])):
                 try:
                     payloads |= finding.cells()
-                except Exception:
+                except Exception as error:
                     # The fault may be in another step's payload.
-                    logger.debug("Reading a bundle of payloads failed.", exc_info=True)
+                    self._failures.add(error)
                     following.failed_payloads = shelf
         return payloads
 
@@ -149,7 +148,7 @@ class Retrieval:
         # The processes that share a cache must cut the steps alike.
         settings = outlook.of_all_ranks().name, outlook.world_size, outlook.ranks_on_this_machine, outlook.process_count
         pace = from_arrays(blocks.remembered(f"pace {settings} {blocks.cache.budget_bytes}", set_pace))
-        return Foresight(blocks, outlook, requests_for, pace)
+        return Foresight(blocks, outlook, requests_for, pace, self._failures)
 
     def _is_small(self) -> bool:
         """Whether it is read at once and stays. Planning ahead for each of a mixture's many tables would cost more."""

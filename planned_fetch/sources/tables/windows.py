@@ -37,7 +37,7 @@ Mask: TypeAlias = npt.NDArray[np.bool_]
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class _Span:
+class _OffsetGroup:
     """One list of offsets, with all that shares it."""
 
     offsets: Indices
@@ -74,7 +74,7 @@ class Windows(TableSource):
                 raise ValueError(f"pad_values[{name!r}] can only be None, as it is a video column. Or leave it out.")
         self._index = window_index_of(self._table, settings, row_id_column)
         self._settings = settings
-        self._spans = _spans(settings)
+        self._offset_groups = _offset_groups(settings)
         self._value_names = _value_names(settings)
         self._numeric = {name for name in columns if number_dtype(storage.schema.field(name).type) is not None}
         self._numeric |= self._table.video_columns
@@ -126,19 +126,19 @@ class Windows(TableSource):
         return self._frames_around(*self._index.locate(indices))[0]
 
     def _frames_around(self, groups: Indices, anchors: Indices) -> tuple[list[Request], list[Mask]]:
-        """What to ask of the table for these windows, and for each span which of their frames are padding."""
+        """What to ask of the table for these windows, and for each offset group which of their frames are padding."""
         first, last = self._index.first_frames[groups, None], self._index.last_frames[groups, None]
         requests: list[Request] = []
         are_pads = []
-        for span in self._spans:
-            frames = anchors[:, None] + span.offsets
+        for alike in self._offset_groups:
+            frames = anchors[:, None] + alike.offsets
             nearest = np.minimum(np.maximum(frames, first), last)
             are_pads.append(nearest != frames)
             rows = self._index.rows_of(nearest)
-            if span.repeating:
-                requests.append((span.repeating, rows))
-            if span.filled:
-                requests.append((span.filled, rows[~are_pads[-1]]))
+            if alike.repeating:
+                requests.append((alike.repeating, rows))
+            if alike.filled:
+                requests.append((alike.filled, rows[~are_pads[-1]]))
         return requests, are_pads
 
     def _read(self, indices: Indices) -> tuple[Indices, Indices, dict[str, Cells]]:
@@ -147,14 +147,14 @@ class Windows(TableSource):
         groups, anchors = index.locate(indices)
         requests, are_pads = self._frames_around(groups, anchors)
         values = self._table.gather(requests, len(indices))
-        for span, is_pad in zip(self._spans, are_pads, strict=True):
-            for name in span.filled:
+        for alike, is_pad in zip(self._offset_groups, are_pads, strict=True):
+            for name in alike.filled:
                 values[name] = with_pads(values[name], is_pad, self._pads[name])
         for name, cells in values.items():
             if isinstance(cells, list):
                 values[name] = self._cut_into_windows(name, cells)
-        for span, is_pad in zip(self._spans, are_pads, strict=True):
-            for name in span.masks:
+        for alike, is_pad in zip(self._offset_groups, are_pads, strict=True):
+            for name in alike.masks:
                 values[name] = tensor_from(is_pad)
         return groups, index.first_orders[groups] + (anchors - index.first_frames[groups]), values
 
@@ -170,19 +170,19 @@ def _stacked_if_regular(frames: list[Any]) -> Any:
     return WholeList(frames)
 
 
-def _spans(settings: WindowSettings) -> list[_Span]:
-    spans = []
+def _offset_groups(settings: WindowSettings) -> list[_OffsetGroup]:
+    found = []
     for offsets in dict.fromkeys([*settings.masks.values(), *settings.offsets.values()]):
         columns = [name for name, own in settings.offsets.items() if own == offsets]
-        spans.append(
-            _Span(
+        found.append(
+            _OffsetGroup(
                 offsets=np.array(offsets, np.int64),
                 masks=[name for name, own in settings.masks.items() if own == offsets],
                 repeating=[name for name in columns if name not in settings.pads],
                 filled=[name for name in columns if name in settings.pads],
             )
         )
-    return spans
+    return found
 
 
 def _value_names(settings: WindowSettings) -> list[str]:
