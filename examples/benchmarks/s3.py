@@ -3,18 +3,21 @@
 Then the bytes that a resume in mid-epoch reads. The server and its proxy run here, and share the cores.
 """
 
+import collections
 import sys
 import tempfile
+import time
+import warnings
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from episodes import BATCH_SIZE, COMMITS, FRAME_OFFSETS, temporary_table
 from frames import decode, frames_with_images
-from harness import OURS, compare, grid, options
-from loaders import ours
+from harness import options
 from pypaimon import CatalogFactory
 
-from planned_fetch import BlockShuffle, PaimonWindows, PlannedSampleLoader, Planner
+from planned_fetch import BlockShuffle, PaimonWindows, PlannedSampleLoader, Planner, SampleKey
 
 sys.path.append(str(Path(__file__).parents[2]))
 from tests.s3.proxy import Proxy
@@ -24,6 +27,9 @@ DELAY_S = 0.03
 # With less room to read ahead, fewer images are neighbours, and nearly each takes a request.
 SMALL_CACHE_BYTES = 2**27
 WINDOW_BLOCKS = 2
+
+# The advice is right, but going without is what is measured.
+warnings.filterwarnings("ignore", ".* cache_dir=")
 
 
 def dataset_of(table, **cache):
@@ -37,13 +43,31 @@ def dataset_of(table, **cache):
     )
 
 
-def without_a_cache_dir(table, num_workers):
-    yield from ours(dataset_of(table), BATCH_SIZE, num_workers=num_workers)
-
-
-def from_an_empty_cache_dir(table, num_workers, **cache):
+def rates_of_two_epochs(table, has_cache_dir, **cache):
+    """From an empty cache, with the wait for the first batch. Only the workers' start is not timed."""
     with tempfile.TemporaryDirectory(prefix="planned-fetch-benchmark-") as folder:
-        yield from ours(dataset_of(table, cache_dir=folder, **cache), BATCH_SIZE, num_workers=num_workers)
+        dataset = dataset_of(table, cache_dir=folder if has_cache_dir else None, **cache)
+        planner = Planner(dataset, global_batch_size=BATCH_SIZE, seed=1)
+        with PlannedSampleLoader(dataset, planner, num_workers=2) as loader:
+            loader.fetch_samples([SampleKey(0), SampleKey(1)])
+            times = [time.perf_counter()]
+            for _ in range(2):
+                collections.deque(loader, maxlen=0)
+                times.append(time.perf_counter())
+    return len(dataset) / np.diff(times)
+
+
+def compare_epochs(contenders, rounds):
+    """The first contender is the measure of the others, round by round."""
+    rates = np.array([[run() for run in contenders.values()] for _ in range(rounds)])
+    print(f"\nframes on S3, {DELAY_S * 1000:.0f} ms a request: samples a second, median of {rounds} runs")
+    for number, name in enumerate(contenders):
+        own, shares = np.median(rates[:, number], 0), rates[:, number] / rates[:, 0]
+        epochs = (
+            f"epoch {epoch}: {own[epoch]:6,.0f} {np.median(share):5.0%} ({share.min():.0%} to {share.max():.0%})"
+            for epoch, share in enumerate(shares.T)
+        )
+        print(f"  {name:32}", *epochs, sep="   ")
 
 
 def report_resume(table, proxy, table_bytes):
@@ -71,14 +95,13 @@ def main(arguments):
         table_bytes = sum(path.stat().st_size for path in warehouse.rglob("*") if path.is_file())
         catalog = CatalogFactory.create(catalog_options(proxy.endpoint, server.upload(warehouse, "warehouse")))
         remote = catalog.get_table("default.frames")
-        two_workers, small_cache = grid(num_workers=[2]), grid(num_workers=[2], cache_bytes=[SMALL_CACHE_BYTES])
         contenders = {
-            OURS: (partial(from_an_empty_cache_dir, remote), two_workers),
-            "on the local disk": (partial(without_a_cache_dir, local), two_workers),
-            "on S3, with a small cache_dir": (partial(from_an_empty_cache_dir, remote), small_cache),
-            "on S3, without a cache_dir": (partial(without_a_cache_dir, remote), two_workers),
+            "on the local disk": partial(rates_of_two_epochs, local, False),
+            "on S3, with a cache_dir": partial(rates_of_two_epochs, remote, True),
+            "on S3, with a small cache_dir": partial(rates_of_two_epochs, remote, True, cache_bytes=SMALL_CACHE_BYTES),
+            "on S3, without a cache_dir": partial(rates_of_two_epochs, remote, False),
         }
-        compare(f"frames on S3, {DELAY_S * 1000:.0f} ms a request", contenders, BATCH_SIZE, arguments)
+        compare_epochs(contenders, arguments.rounds)
         report_resume(remote, proxy, table_bytes)
 
 
@@ -86,5 +109,4 @@ if __name__ == "__main__":
     if find_weed() is None:
         print(f"\nSkipped the S3 workload. {HOW_TO_INSTALL}.")
     else:
-        # About an epoch, so that what was fetched before the clock started counts for little.
-        main(options(__doc__, seconds=9.0, rounds=5))
+        main(options(__doc__, rounds=3))

@@ -136,6 +136,7 @@ class _Server:
                     start(task)
                 else:
                     self._send_failure(failure(task.id, Stage.INITIALISING, init_error))
+        reader.liaison.close()
 
     def _initialise(self, post: Post) -> Exception | None:
         try:

@@ -31,6 +31,16 @@ def test_an_epoch_takes_far_fewer_requests_than_steps(tmp_path, tmp_path_factory
     assert loader.stats().bytes_used == pytest.approx(sum(map(len, filter(None, IMAGES))), rel=0.01)
 
 
+def test_payloads_that_fit_are_fetched_once(tmp_path, proxy, remote_table):
+    write_images(tmp_path)
+    with loader_of(PaimonRows(remote_table())) as loader:
+        for _ in range(3):
+            assert {int(sample["id"]): sample["image"] for batch in loader for sample in batch} == dict(
+                enumerate(IMAGES)
+            )
+    assert loader.stats().bytes_read < 1.1 * sum(map(len, filter(None, IMAGES)))
+
+
 def test_windows_of_blobs_through_a_cache_that_holds_few(tmp_path, proxy, remote_table):
     table = write_multimodal(tmp_path, episodes([20] * 6, images=True), commits=2)
     settings = {

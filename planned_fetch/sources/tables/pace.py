@@ -25,6 +25,8 @@ _SPAN_SHARE = 0.8
 # The more payloads are asked for together, the more are neighbours. But the first batch waits for them all.
 _MAX_PAYLOAD_SPAN_BYTES = 2**28
 _MAX_PAYLOAD_SPAN_SAMPLES = 2**18
+# The merged requests of a span that has this share of all payloads read most of the others too.
+_SHARE_THAT_READS_ALL = 0.25
 # Copying this much takes about as long as finding one sample in its block.
 _MAX_PREGATHERED_BYTES_PER_SAMPLE = 8192
 _LOCAL_THREADS, _REMOTE_THREADS = 2, 8
@@ -38,6 +40,8 @@ class Pace:
     span_steps: int | None
     # None if payloads are read only when they are needed.
     payload_span_steps: int | None
+    # Whether all payloads are bundled once, for every span.
+    keeps_all_payloads: bool
     stretch_steps: int
     ahead_steps: int
     # Whether a stretch's cells are best copied out of their blocks in one go.
@@ -61,9 +65,14 @@ def pace_for(demand: Demand, blocks: Blocks, sizes: CellSizes, outlook: Outlook)
         allowed_bytes = min(max(spare_bytes, 0) / 2.5, _MAX_PAYLOAD_SPAN_BYTES * sharing)
         payload_span_steps = int(min(allowed_bytes / payload_bytes, _MAX_PAYLOAD_SPAN_SAMPLES / outlook.share_size))
 
+    is_fully_shuffled = outlook.is_shuffled and outlook.window_blocks is None
+    span_bytes = min(payload_span_steps, len(outlook.epoch_around(outlook.steps.start))) * payload_bytes
+    room_for_all = min(_SPAN_SHARE * spare_bytes, span_bytes / _SHARE_THAT_READS_ALL)
+    all_payloads_fit = 0 < blocks.row_count * sum(sizes.payloads.values()) <= room_for_all
+
     block_steps = block_rows / (outlook.share_size * outlook.world_size)
     # Where blocks come and go, a stretch must not outlast them. Under a full shuffle they all stay.
-    lasting_steps = math.inf if outlook.is_shuffled and outlook.window_blocks is None else block_steps
+    lasting_steps = math.inf if is_fully_shuffled else block_steps
     stretch_steps = min(
         lasting_steps, MAX_STRETCH_SAMPLES / outlook.share_size, _MAX_STRETCH_BYTES * sharing / cell_bytes
     )
@@ -77,6 +86,7 @@ def pace_for(demand: Demand, blocks: Blocks, sizes: CellSizes, outlook: Outlook)
         sizes=sizes,
         span_steps=span_steps or None,
         payload_span_steps=payload_span_steps or None,
+        keeps_all_payloads=bool(is_fully_shuffled and all_payloads_fit and not span_steps),
         stretch_steps=max(int(stretch_steps), 1),
         ahead_steps=max(math.ceil(ahead_steps), payload_span_steps),
         # Each worker copies the cells of all steps, since it cannot know which will be its own.

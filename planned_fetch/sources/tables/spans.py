@@ -53,6 +53,8 @@ class Spans:
         """Of this rank alone, since ranks have few payloads in common."""
         if self._pace.payload_span_steps is None:
             return ()
+        if self._pace.keeps_all_payloads:
+            return self._all_payloads
         if steps not in self._bundles:
             key, rows = self._rows_read_in(steps, [self._outlook])
             self._bundles[steps] = tuple(
@@ -60,6 +62,13 @@ class Spans:
                 for name, size in self._pace.sizes.payloads.items()
             )
         return self._bundles[steps]
+
+    @functools.cached_property
+    def _all_payloads(self) -> tuple[Span, ...]:
+        """The same for every rank and epoch, so a cache needs them only once."""
+        blocks, sizes = self._blocks, self._pace.sizes.payloads
+        rows = np.arange(blocks.row_count, dtype=row_dtype(blocks))
+        return tuple(_bundles_of(blocks, name, rows, size, blocks.shelf) for name, size in sizes.items())
 
     def forget_all_but(self, spans: Collection[Span]) -> None:
         self._excerpts = {steps: span for steps, span in self._excerpts.items() if span in spans}
