@@ -59,11 +59,12 @@ def file_contents(key: str, entry: Entry) -> list[memoryview]:
     pieces, layout, offset = [], [], 0
     for name, column in entry.items():
         is_array = isinstance(column, np.ndarray)
-        data = np.ascontiguousarray(column).reshape(-1).view(np.uint8).data if is_array else _arrow_stream(column)
-        layout.append([name, offset, len(data), [column.dtype.str, column.shape] if is_array else None])
-        padding = -len(data) % _ALIGNMENT
-        pieces += [data, memoryview(bytes(padding))]
-        offset += len(data) + padding
+        data = [np.ascontiguousarray(column).reshape(-1).view(np.uint8).data] if is_array else _arrow_stream(column)
+        length = sum(map(len, data))
+        layout.append([name, offset, length, [column.dtype.str, column.shape] if is_array else None])
+        padding = -length % _ALIGNMENT
+        pieces += [*data, memoryview(bytes(padding))]
+        offset += length + padding
     text = json.dumps(layout).encode()
     pieces.append(memoryview(text + _LAYOUT_LENGTH.pack(len(text))))
     return [*pieces, memoryview(_checksum(key, pieces))]
@@ -82,11 +83,23 @@ def mapped_entry(key: str, path: Path) -> Entry | None:
     return {name: _column(data.slice(offset, length), form) for name, offset, length, form in layout}
 
 
-def _arrow_stream(column: pa.Array) -> memoryview:
-    batch, sink = pa.record_batch([column], ["cells"]), pa.BufferOutputStream()
+class _Sink:
+    """Arrow hands a file its buffers themselves, so keeping those copies nothing."""
+
+    closed = False
+
+    def __init__(self) -> None:
+        self.pieces: list[memoryview] = []
+
+    def write(self, data: Any) -> None:
+        self.pieces.append(memoryview(data))
+
+
+def _arrow_stream(column: pa.Array) -> list[memoryview]:
+    batch, sink = pa.record_batch([column], ["cells"]), _Sink()
     with pa.ipc.new_stream(sink, batch.schema, options=pa.ipc.IpcWriteOptions(allow_64bit=True)) as writer:
         writer.write_batch(batch)
-    return memoryview(sink.getvalue())
+    return sink.pieces
 
 
 def _column(data: pa.Buffer, form: tuple[str, list[int]] | None) -> Any:

@@ -126,10 +126,18 @@ def _bundles_of(blocks: Blocks, name: str, rows: Array, payload_bytes: float, so
         references = list(blocks.find([([name], own)], [source]).cells()[name])
         present = list(dict.fromkeys(filter(None, references)))
         payloads = dict(zip(present, blocks.storage.read_blobs(present), strict=True))
-        return {name: pa.array(map(payloads.get, references), pa.large_binary())}
+        return {name: _binary_array(list(map(payloads.get, references)))}
 
     starts = np.arange(0, len(rows), count)
     bundles = [rows[start : start + count].astype(np.int64) for start in starts]
     parcels = [Parcel(key_of(blocks.key, "payloads", name, own), functools.partial(load, own)) for own in bundles]
     shelf = Shelf(cache=blocks.cache, parcel=parcels.__getitem__, starts={name: starts}, rows={name: rows})
     return Span(shelf=shelf, parcel_bytes=[len(own) * payload_bytes for own in bundles])
+
+
+def _binary_array(values: Sequence[bytes | None]) -> pa.Array:
+    """In one copy. `pa.array` would grow its buffer, and fault in fresh memory each time."""
+    validity = np.packbits([value is not None for value in values], bitorder="little")
+    offsets = np.cumsum([0, *(len(value or b"") for value in values)], dtype=np.int64)
+    buffers = [pa.py_buffer(data) for data in (validity, offsets, b"".join(filter(None, values)))]
+    return pa.Array.from_buffers(pa.large_binary(), len(values), buffers)
