@@ -21,7 +21,9 @@ PROMISED_S = 5
 
 
 def remains():
-    threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("planned_fetch")]
+    names = [thread.name for thread in threading.enumerate() if thread.name.startswith("planned_fetch")]
+    # Those that make requests belong to a remote dataset, and not to a loader.
+    threads = [name for name in names if not name.startswith("planned_fetch-request")]
     return worker_processes(), threads, psutil.Process().num_fds()
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import warnings
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -61,6 +62,9 @@ class Snapshot:
         self.meter = Meter()
         self.is_remote = not library.is_local(pin.table.file_io)
         files = remote.remote_files(pin.table, parallelism, self.meter) if self.is_remote else None
+        if files is not None:
+            # pypaimon's cache of footers keeps the client for longer than it is needed.
+            weakref.finalize(self, files.client.rest).atexit = False
         self._table = pin.table if files is None else remote.reading_through(files, pin.table, self._splits)
         self._fetcher = Fetcher(self._table, files, self.meter)
         self._payloads = Payloads(self._table, files, parallelism, self.meter)

@@ -13,6 +13,7 @@ import attrs
 import pyarrow as pa
 import pyarrow.fs
 
+from planned_fetch.planning.recent import Recent
 from planned_fetch.sources.meter import Meter
 from planned_fetch.sources.parquet.chunks import ranges_of
 from planned_fetch.sources.parquet.file import File, layout_of, reader_of
@@ -25,6 +26,8 @@ from planned_fetch.sources.tables.progress import mapped
 
 # Most footers are within this much of the end, and then take one request.
 _FOOTER_GUESS_BYTES = 2**14
+# By version: a file as the key would keep its client's threads after the dataset has gone.
+_footers = Recent(32)
 
 
 @attrs.frozen(kw_only=True)
@@ -38,7 +41,7 @@ class _Object(File):
     def _unchanged(self, group: int, columns: Sequence[str], meter: Meter) -> Iterator[tuple[io.IOBase, bytes]]:
         """Arrow cannot make a request depend on the ETag, so that is asked for once the bytes are here."""
         try:
-            footer, source = _footer_of(self), self.files.open(self.path, self.size)
+            footer, source = _footers.get(self.version, _footer_of, self), self.files.open(self.path, self.size)
             ranges = ranges_of(reader_of(source, footer, self.layout.int96_unit), self.path, [group], columns)
             with self.files.holding(ranges):
                 yield source, footer
@@ -140,7 +143,6 @@ def _fingerprint(etag: str, size: int, footer: bytes) -> str:
     return hashlib.sha256(f"{size} {etag} ".encode() + footer).hexdigest()
 
 
-@functools.lru_cache(maxsize=32)
 def _footer_of(file: _Object) -> bytes:
     """Fetched again in each process, since those of a whole table can be gigabytes."""
     [footer] = file.files.read([ByteRange(file.path, file.footer_start, file.size - file.footer_start)])

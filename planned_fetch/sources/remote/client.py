@@ -76,6 +76,11 @@ class Client:
             time.sleep(pause_s * _jitter.uniform(0.5, 1))
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
+    def rest(self) -> None:
+        """End this process's threads. Another request would start new ones."""
+        if own := self._by_process.pop(os.getpid(), None):
+            own[0].shutdown(wait=False)
+
     def _silent_since(self) -> float:
         now, outage = time.monotonic(), self._outage
         return outage[0] if outage is not None and now - outage[1] <= _OUTAGE_MEMORY_S else now
