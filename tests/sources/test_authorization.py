@@ -7,7 +7,7 @@ import pytest
 from pypaimon.catalog.filesystem_catalog import FileSystemCatalog
 from pypaimon.catalog.table_query_auth import TableQueryAuthResult
 
-from planned_fetch import PaimonRows, PaimonWindows
+from planned_fetch import PaimonRows, PaimonWindows, Planner
 from tests.paimon_tables import EVOLVING, append, episodes, write_table
 from tests.sources.comparing import values_of
 
@@ -56,3 +56,11 @@ def test_filters_and_masks_apply_and_are_part_of_the_identity(tmp_path, rules, o
     unmasked = PaimonRows(table, columns="task")
     assert values_of(unmasked, "task") == ["task 100", "task 101"]
     assert list(dataset.identity.differences(unmasked.identity)) == ["masks"]
+
+
+def test_costs_come_only_from_a_column_that_was_authorized(tmp_path, rules):
+    table = write_table(tmp_path, episodes([2, 2])).copy({"query-auth.enabled": "true"})
+    dataset = PaimonRows(table, columns="frame_index")
+    assert Planner(dataset, global_batch_size=2, lengths="frame_index").plan(0).token_count == 1
+    with pytest.raises(ValueError, match="Add 'reward' to columns="):
+        Planner(dataset, global_batch_size=2, costs="reward")

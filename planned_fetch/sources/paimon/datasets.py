@@ -49,6 +49,7 @@ class _Pinned:
         columns = [*columns, *(self._where.columns if self._where else ())]
         parallelism = integer_in(max_concurrent_requests, "max_concurrent_requests", 1)
         restrictions = library.restrictions_on(library.plain_table(table), self._pin.fields(columns))
+        self._is_restricted = bool(library.plain_table(table).options.query_auth_enabled)
         self._snapshot = Snapshot(self._pin, columns, restrictions, parallelism)
 
 
@@ -102,6 +103,14 @@ class PaimonRows(_Pinned, Rows):
         """Raises unless the samples of the dataset with that identity are provably this one's first."""
         growth.require_same_settings(earlier, self.identity)
         growth.require_same_rows(earlier, self._snapshot.beginning(earlier), self._columns, self._where)
+
+    def _numbers_in(self, column: str) -> Any:
+        if self._is_restricted and column not in self._columns:
+            raise ValueError(
+                f"The catalog has authorized only this dataset's own columns. Add {column!r} to columns=, "
+                "to take lengths or costs from it."
+            )
+        return super()._numbers_in(column)
 
 
 class PaimonWindows(_Pinned, Windows):

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from planned_fetch.planning.keys import Indices
-from planned_fetch.sources.tables.columns import as_batch, one_by_one, samples_from
+from planned_fetch.sources.tables.columns import Array, as_batch, one_by_one, samples_from
 from planned_fetch.sources.tables.conditions import Condition
-from planned_fetch.sources.tables.names import selected_columns
+from planned_fetch.sources.tables.names import column_name, selected_columns
 from planned_fetch.sources.tables.shelf import Request
 from planned_fetch.sources.tables.source import TableSource
 from planned_fetch.sources.tables.storage import Storage
@@ -52,6 +52,19 @@ class Rows(TableSource):
     def to_arrow(self, indices: Iterable[int]) -> pa.Table:
         """These rows, in this order and in the table's own types. No transform or adapter is applied."""
         return self._table.to_arrow(self._checked(indices))
+
+    def _numbers_in(self, column: str) -> Array:
+        """One column of every row, selected or not, for a planner's lengths or costs. No other column is read."""
+        schema = self._table.blocks.storage.schema
+        kind = schema.field(column_name(column, "lengths or costs", schema.names)).type
+        if not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+            raise TypeError(f"Lengths and costs need a column of numbers, but {column!r} is {kind}.")
+        chunks = [chunk for rows in self._table.scan_blocks([column]) for chunk in rows.column(column).chunks]
+        values = pa.chunked_array(chunks, kind)
+        if values.null_count:
+            row = np.argmax(values.is_null())
+            raise ValueError(f"{column!r} is null in row {row}. Fill it in, or leave such rows out with where=.")
+        return np.asarray(values)
 
     def _requests_for(self, indices: Indices) -> list[Request]:
         return [(self._columns, indices)]
