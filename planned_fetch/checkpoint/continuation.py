@@ -18,7 +18,7 @@ def can_continue(saved: History, current: History, step: int) -> bool:
         bool(kept_sources)
         and not _has_renamed_source(then, now)
         and all(name in _AMENDABLE for source, name in differing if not source or source in kept_sources)
-        and _skips(ours) <= _skips(past)
+        and ours.skips <= past.skips
     )
 
 
@@ -27,7 +27,7 @@ def continued(saved: History, current: History, step: int) -> History:
     past, ours = saved.before(step), current.before(step)
     then, now = past.all[-1], attrs.evolve(ours.all[-1], at_step=step, skip_steps=0, exclude=())
     joints = [] if (then.settings, then.dataset) == (now.settings, now.dataset) else [now]
-    already_excluded = {pair for change in past.changes for pair in change.exclude}
+    already_excluded = past.exclusions
     for change in ours.changes:
         if exclude := tuple(own for own in change.exclude if own not in already_excluded and own[0] in now.identities):
             joints.append(attrs.evolve(now, exclude=exclude))
@@ -38,7 +38,3 @@ def _has_renamed_source(then: Change, now: Change) -> bool:
     """Under its new name it would start again, and repeat its samples."""
     gone = {identity for name, identity in then.identities.items() if name not in now.identities}
     return any(identity in gone for name, identity in now.identities.items() if name not in then.identities)
-
-
-def _skips(history: History) -> set[tuple[int, int]]:
-    return {(change.at_step, change.skip_steps) for change in history.changes if change.skip_steps}

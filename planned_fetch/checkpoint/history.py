@@ -68,6 +68,15 @@ class History:
     def all(self) -> tuple[Change, ...]:
         return (self.start, *self.changes)
 
+    @property
+    def skips(self) -> set[tuple[int, int]]:
+        """Pairs of a step and the number of steps skipped there."""
+        return {(change.at_step, change.skip_steps) for change in self.changes if change.skip_steps}
+
+    @property
+    def exclusions(self) -> set[tuple[str, str]]:
+        return {pair for change in self.changes for pair in change.exclude}
+
     def as_plan(self) -> Description:
         fields, seen = dict(self.start.settings.fields), Counter[int]()
         for before, change in itertools.pairwise(self.all):

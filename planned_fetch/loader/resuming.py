@@ -36,8 +36,7 @@ def planner_for(
 
 def _warn_of_dropped_amendments(saved: Checkpoint, history: History) -> None:
     """Its future may be left, but hardly by intent if that was to keep samples away."""
-    excluded = {pair for change in history.changes for pair in change.exclude}
-    skips = {(change.at_step, change.skip_steps) for change in history.changes}
+    excluded, skips = history.exclusions, history.skips
     for before, change in itertools.pairwise(saved.history.all):
         if not excluded.issuperset(change.exclude) or (
             change.skip_steps and (change.at_step, change.skip_steps) not in skips

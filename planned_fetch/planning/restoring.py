@@ -17,8 +17,7 @@ from planned_fetch.planning.inputs.blocks import BlockShuffle, blocks_of
 from planned_fetch.planning.inputs.inventory import Inventory, Part, argument_name, label_of, sources_of, unpacked
 from planned_fetch.planning.inputs.measures import Lengths
 from planned_fetch.planning.inputs.mixture import MAX_SOURCES, Mixture, checked_weights
-from planned_fetch.planning.inputs.packed import TOKENS, Packed, PackRule
-from planned_fetch.planning.inputs.plain import identity_of
+from planned_fetch.planning.inputs.packed import TOKENS, Packed, PackRule, source_identity
 from planned_fetch.planning.inputs.sampling import Sampling
 from planned_fetch.planning.inputs.settings import Settings
 from planned_fetch.planning.keys import Indices
@@ -125,16 +124,12 @@ class Stock:
 
 def _require_same_or_longer(dataset: Any, latest: Change) -> None:
     """Unless the checkpoint's identity is one that was given to the loader."""
-    found = dataset._identities if isinstance(dataset, Mixture) else {"": _identity(dataset)}
+    found = dataset._identities if isinstance(dataset, Mixture) else {"": source_identity(dataset)}
     for name, saved in latest.identities.items():
         own = found.get(name, saved)
         is_comparable = len(own.fields) > 1 and bool(own.get("identity")) == bool(saved.get("identity"))
         if is_comparable and own != saved and _length(own) <= _length(saved):
             raise CheckpointMismatch(f"The checkpoint was made with {label_of(name)} as {saved}, but this is {own}.")
-
-
-def _identity(dataset: Any) -> Description:
-    return dataset.identity if isinstance(dataset, Packed) else identity_of(dataset)[1]
 
 
 def _given(name: str, identity: Description, settings: Description, source: Any, lengths: Any, costs: Any) -> Part:

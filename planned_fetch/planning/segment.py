@@ -134,9 +134,7 @@ class Segment:
 
     @functools.cached_property
     def _stretch_size(self) -> int:
-        batch_size, parts = self.settings.global_batch_size, self.settings.inventory.parts.values()
-        keys_per_step = batch_size * max(part.keys_per_unit for part in parts)
-        steps = _STRETCH_KEYS // keys_per_step
+        batch_size, steps = self.settings.global_batch_size, _STRETCH_KEYS // self.settings.keys_per_step
         return steps * batch_size if steps >= (2 if self.settings.needs_whole_steps else _MIN_STRETCH_STEPS) else 0
 
     @functools.cached_property

@@ -43,9 +43,7 @@ class Outlook:
     @functools.cached_property
     def share_size(self) -> int:
         """About how many keys this rank has in a step, of all sources together."""
-        settings = self._planner._timeline.at(self.steps.start).settings
-        keys = settings.global_batch_size * max(part.keys_per_unit for part in settings.inventory.parts.values())
-        return -(-keys // self.world_size)
+        return -(-self._planner._timeline.at(self.steps.start).settings.keys_per_step // self.world_size)
 
     @property
     def ranks_on_this_machine(self) -> int:

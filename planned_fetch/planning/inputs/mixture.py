@@ -11,8 +11,8 @@ import attrs
 from planned_fetch.arguments import flag, integer_in
 from planned_fetch.identity.datasets import MAX_LENGTH, checked_length
 from planned_fetch.identity.description import Description
-from planned_fetch.planning.inputs.packed import Packed
-from planned_fetch.planning.inputs.plain import identity_of, length_now
+from planned_fetch.planning.inputs.packed import Packed, source_identity
+from planned_fetch.planning.inputs.plain import length_now
 
 MAX_SOURCES = 4096
 _MAX_NAME_LENGTH = 100
@@ -108,7 +108,7 @@ def _sorted_names(datasets: Any) -> list[str]:
 
 def _identity(name: str, dataset: Any) -> Description:
     try:
-        return dataset.identity if isinstance(dataset, Packed) else identity_of(dataset)[1]
+        return source_identity(dataset)
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"The source {name!r} cannot be mixed. {error}") from error

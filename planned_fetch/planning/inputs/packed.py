@@ -77,3 +77,7 @@ class Packed:
 
     def __getitem__(self, index: int) -> Any:
         return self.dataset[index]
+
+
+def source_identity(dataset: Any) -> Description:
+    return dataset.identity if isinstance(dataset, Packed) else identity_of(dataset)[1]

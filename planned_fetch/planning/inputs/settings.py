@@ -49,6 +49,11 @@ class Settings:
         part = self.inventory.any_part
         return bool(part.lengths or part.costs) or isinstance(self.shuffle, BlockShuffle)
 
+    @property
+    def keys_per_step(self) -> int:
+        """An estimate, where steps hold packs."""
+        return self.global_batch_size * max(part.keys_per_unit for part in self.inventory.parts.values())
+
     @functools.cached_property
     def description(self) -> Description:
         blocks = self.shuffle if isinstance(self.shuffle, BlockShuffle) else None

@@ -74,10 +74,6 @@ class Packing:
             run_placements=run_placements,
         )
 
-    @property
-    def piece_count(self) -> int:
-        return len(self._indices)
-
     def contents(self, key: int | None, packs: Indices) -> tuple[Indices, Indices, Indices]:
         """For each piece in these packs: its pack's place in `packs`, its dataset index, and its number."""
         placements, found = self._placements, []
