@@ -1,4 +1,5 @@
 import os
+import signal
 from unittest import mock
 
 import pyarrow.fs
@@ -14,6 +15,8 @@ for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAU
     os.environ.pop(name, None)
 # torch's store would ask the name server about 127.0.0.1.
 os.environ["RES_OPTIONS"] = "attempts:0"
+# A shell starts a background job with SIGINT ignored, and the tests of Ctrl-C would wait for it in vain.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
