@@ -124,4 +124,16 @@ def _describe_folder(folder: Any) -> Description:
 
 
 def is_a(value: Any, package: str, name: str) -> bool:
-    return any(kind.__name__ == name and kind.__module__.partition(".")[0] == package for kind in type(value).__mro__)
+    return base_named(value, package, name) is not None
+
+
+def base_named(value: Any, package: str, name: str) -> type | None:
+    named = (kind for kind in type(value).__mro__ if kind.__name__ == name)
+    return next((kind for kind in named if kind.__module__.partition(".")[0] == package), None)
+
+
+def reads_as(kind: type, base: type) -> bool:
+    """Whether `kind` is `base`, or a subclass that leaves reading alone."""
+    return base in kind.__mro__ and all(
+        getattr(kind, name, None) is getattr(base, name, None) for name in ("__getitem__", "__getitems__")
+    )

@@ -142,6 +142,9 @@ class Planner:
         if dataset is not None:
             if self._timeline.segments[0].settings.sampling:
                 raise ValueError("A sampler has chosen its indices already, so its dataset cannot be amended.")
+            # No dataset is kept, so nothing could show that the later one begins with this one.
+            if later := [own.at_step for own in self._timeline.amendments if own.inventory and own.at_step > at_step]:
+                raise ValueError(f"The dataset is amended at step {later[0]} already. Amend datasets in order.")
             with_blocks = isinstance(self.shuffle, BlockShuffle)
             inventory = Inventory.of(dataset, with_blocks=with_blocks, lengths=lengths, costs=costs)
             earlier, now = ({n: part.identity for n, part in of.parts.items()} for of in (self._timeline, inventory))

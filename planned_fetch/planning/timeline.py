@@ -35,8 +35,6 @@ class Timeline:
         """Amendments at later steps stay, and then apply to what this one leaves."""
         earlier = tuple(each for each in self.amendments if each.at_step <= amendment.at_step)
         later = self.amendments[len(earlier) :]
-        if amendment.inventory and (last := next((each for each in later if each.inventory), None)):
-            raise ValueError(f"The dataset is amended at step {last.at_step} already. Amend datasets in order.")
         segments = tuple(segment for segment in self.segments if segment.first_step <= amendment.at_step)
         return functools.reduce(Timeline._followed, (amendment, *later), Timeline(segments, earlier))
 

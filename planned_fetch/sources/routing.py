@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
-from planned_fetch.identity.datasets import parts_of
+from planned_fetch.identity.datasets import parts_of, reads_as
 from planned_fetch.planning.inputs.mixture import Mixture
 from planned_fetch.planning.inputs.packed import Packed
 from planned_fetch.planning.units import Units
@@ -66,11 +66,11 @@ def routes(dataset: Any, positions: Sequence[int], indices: Sequence[Any]) -> It
     """Nothing is remembered, since a `set_epoch` or a hook may change a subset's indices."""
     if isinstance(dataset, Packed):
         yield from _packed_routes(dataset, positions, indices)
-    elif _reads_as(type(dataset), Subset):
+    elif reads_as(type(dataset), Subset):
         chosen = dataset.indices
         inner = chosen[list(indices)].tolist() if hasattr(chosen, "ndim") else [chosen[i] for i in indices]
         yield from routes(dataset.dataset, positions, inner)
-    elif _reads_as(type(dataset), ConcatDataset):
+    elif reads_as(type(dataset), ConcatDataset):
         ends = dataset.cumulative_sizes
         parts: defaultdict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
         for position, index in zip(positions, indices, strict=True):
@@ -105,16 +105,16 @@ def members(dataset: Any) -> list[Any]:
 
 def leaves(dataset: Any) -> list[Any]:
     """The datasets that routes can end at."""
-    if any(_reads_as(type(dataset), kind) for kind in (Subset, ConcatDataset)) or isinstance(dataset, Mixture | Packed):
+    if any(reads_as(type(dataset), kind) for kind in (Subset, ConcatDataset)) or isinstance(dataset, Mixture | Packed):
         return [leaf for part in parts_of(dataset) for leaf in leaves(part)]
     return [dataset]
 
 
 def style_of(dataset: Any) -> Style:
     kind = type(dataset)
-    if _reads_as(kind, Source):
+    if reads_as(kind, Source):
         return Style.SOURCE
-    if _reads_as(kind, StackDataset):
+    if reads_as(kind, StackDataset):
         # It has __getitems__ even when none of its parts has.
         styles = {style_of(leaf) for part in parts_of(dataset) for leaf in leaves(part)}
         return Style.ONE_BY_ONE if styles == {Style.ONE_BY_ONE} else Style.GETITEMS
@@ -124,10 +124,3 @@ def style_of(dataset: Any) -> Style:
     # Not getattr(dataset, ...): a wrapper that forwards unknown names would have its __getitem__ passed by.
     bulk = getattr(dataset, "__dict__", {}).get("__getitems__", bulk)
     return Style.GETITEMS if callable(bulk) else Style.ONE_BY_ONE
-
-
-def _reads_as(kind: type, base: type) -> bool:
-    """Whether `kind` is `base`, or a subclass that leaves reading alone."""
-    return base in kind.__mro__ and all(
-        getattr(kind, name, None) is getattr(base, name, None) for name in ("__getitem__", "__getitems__")
-    )

@@ -271,3 +271,10 @@ def test_a_dropped_sample_has_no_step(shuffle):
 def test_a_sample_that_does_not_exist_is_not_located(planner, arguments, message):
     with pytest.raises(ValueError, match=message):
         planner.locate(10, **arguments)
+
+
+def test_a_growth_cannot_be_put_before_another():
+    scheduled = Planner(20, global_batch_size=2).amend(20, dataset=60)
+    for length in (40, 80):
+        with pytest.raises(ValueError, match="amended at step 20 already"):
+            scheduled.amend(10, dataset=length)

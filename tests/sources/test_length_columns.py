@@ -1,11 +1,12 @@
 """Lengths and costs from a column."""
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from torch.utils.data import ConcatDataset, Subset
 
-from planned_fetch import Mixture, Packed, PaimonRows, ParquetRows, Planner
+from planned_fetch import Mixture, Packed, PaimonRows, ParquetRows, PlannedSampleLoader, Planner
 from tests.datasets import make_loader
 from tests.paimon_tables import write_multimodal, write_table
 
@@ -67,3 +68,39 @@ def test_no_payload_is_read(tmp_path):
 def test_a_bad_column_is_refused_by_name(open_rows, column, error, message):
     with pytest.raises(error, match=message):
         Packed(open_rows(), column, 8)
+
+
+def test_a_refusal_names_the_source(open_rows):
+    mixture = Mixture({"web": open_rows(where="n < 5"), "code": open_rows()}, {"web": 1, "code": 1})
+    with pytest.raises(ValueError, match=r"costs\['code'\]: 'gaps' is null"):
+        Planner(mixture, global_batch_size=2, costs="gaps")
+
+
+def test_a_wrapper_that_reads_in_its_own_way_is_not_seen_through(open_rows):
+    class Reversed(Subset):
+        def __getitem__(self, index):
+            return self.dataset[self.indices[-1 - index]]
+
+        def __getitems__(self, indices):
+            return [self[index] for index in indices]
+
+    with pytest.raises(TypeError, match="not Reversed"):
+        Planner(Reversed(open_rows(), range(4)), global_batch_size=2, lengths="n")
+
+
+def test_a_later_snapshot_has_the_columns_of_a_checkpoint(tmp_path):
+    table = write_table(tmp_path, ROWS, commits=2)
+    first, later = (PaimonRows(table, columns="input_ids", snapshot_id=number) for number in (1, 2))
+    columns = {"lengths": "n", "costs": "seconds"}
+    planner = Planner(first, global_batch_size=2, **columns)
+    with PlannedSampleLoader(first, planner) as loader:
+        state = loader.state_dict()
+    assert Planner.from_state(state, dataset=later, **columns) == planner
+    with pytest.raises(TypeError, match="Pass it in dataset="):
+        Planner.from_state(state, **columns)
+
+
+@pytest.mark.parametrize("lengths", [np.float16([1, np.inf]), np.float32([1, 2**31])])
+def test_a_narrow_float_is_held_to_the_bound(lengths):
+    with pytest.raises(ValueError, match=r"lengths\[1\]"):
+        Planner(2, global_batch_size=2, lengths=lengths)

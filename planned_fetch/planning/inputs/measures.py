@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 import numpy.typing as npt
 
-from planned_fetch.identity.datasets import is_a, parts_of
+from planned_fetch.identity.datasets import base_named, parts_of, reads_as
 from planned_fetch.identity.description import digest
 from planned_fetch.planning.keys import Indices
 
@@ -29,6 +29,8 @@ class Lengths:
     @classmethod
     def checked(cls, given: Any, dataset: Any, count: int, name: str = "lengths") -> "Lengths":
         array = _numbers(given, dataset, count, name)
+        # A narrower float cannot hold the bound.
+        array = array.astype(np.float64, copy=False) if array.dtype.kind == "f" else array
         is_whole = array.dtype.kind != "f" or array == np.floor(array)
         _require(array, (array >= 0) & (array <= MAX_SAMPLE_LENGTH) & is_whole, name, "whole, from 0 to 2**31 - 1")
         return cls(np.array(array, np.int32))
@@ -74,7 +76,8 @@ def _numbers(given: Any, dataset: Any, count: int, name: str) -> npt.NDArray[Any
     if isinstance(given, os.PathLike) or (isinstance(given, str) and given.endswith(".npy")):
         array = _mapped(given, name)
     elif isinstance(given, str):
-        array = _column(dataset, given, name)
+        # A checkpoint's dataset may be only the beginning of this one.
+        array = _column(dataset, given, name)[:count]
     else:
         try:
             array = np.asarray(given)
@@ -98,15 +101,23 @@ def _mapped(path: "str | os.PathLike[str]", name: str) -> npt.NDArray[Any]:
 
 def _column(dataset: Any, column: str, name: str) -> npt.NDArray[Any]:
     if read := getattr(dataset, "_numbers_in", None):
-        return np.asarray(read(column))
-    if is_a(dataset, "torch", "Subset"):
+        return np.asarray(read(column, name))
+    if _reads_as_torchs(dataset, "Subset"):
         return _column(dataset.dataset, column, name)[np.asarray(dataset.indices, np.int64)]
-    if is_a(dataset, "torch", "ConcatDataset"):
+    if _reads_as_torchs(dataset, "ConcatDataset"):
         return np.concatenate([_column(part, column, name) for part in parts_of(dataset)])
+    if dataset is None:
+        raise TypeError(f"{name}={column!r} names a column, but its table is not given. Pass it in dataset=.")
     raise TypeError(
         f"{name}={column!r} names a column, which needs PaimonRows or ParquetRows, not {type(dataset).__name__}. "
         "Pass an array, or a .npy file."
     )
+
+
+def _reads_as_torchs(dataset: Any, name: str) -> bool:
+    """A subclass that reads in its own way may give another row for an index."""
+    base = base_named(dataset, "torch", name)
+    return base is not None and reads_as(type(dataset), base)
 
 
 def _require(array: npt.NDArray[Any], are_valid: Any, name: str, rule: str) -> None:

@@ -104,13 +104,13 @@ class PaimonRows(_Pinned, Rows):
         growth.require_same_settings(earlier, self.identity)
         growth.require_same_rows(earlier, self._snapshot.beginning(earlier), self._columns, self._where)
 
-    def _numbers_in(self, column: str) -> Any:
+    def _numbers_in(self, column: str, argument: str) -> Any:
         if self._is_restricted and column not in self._columns:
             raise ValueError(
                 f"The catalog has authorized only this dataset's own columns. Add {column!r} to columns=, "
-                "to take lengths or costs from it."
+                f"to take {argument} from it."
             )
-        return super()._numbers_in(column)
+        return super()._numbers_in(column, argument)
 
 
 class PaimonWindows(_Pinned, Windows):

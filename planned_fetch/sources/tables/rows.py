@@ -53,17 +53,17 @@ class Rows(TableSource):
         """These rows, in this order and in the table's own types. No transform or adapter is applied."""
         return self._table.to_arrow(self._checked(indices))
 
-    def _numbers_in(self, column: str) -> Array:
+    def _numbers_in(self, column: str, argument: str) -> Array:
         """One column of every row, selected or not, for a planner's lengths or costs. No other column is read."""
         schema = self._table.blocks.storage.schema
-        kind = schema.field(column_name(column, "lengths or costs", schema.names)).type
+        kind = schema.field(column_name(column, argument, schema.names)).type
         if not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
-            raise TypeError(f"Lengths and costs need a column of numbers, but {column!r} is {kind}.")
+            raise TypeError(f"{argument} needs a column of numbers, but {column!r} is {kind}.")
         chunks = [chunk for rows in self._table.scan_blocks([column]) for chunk in rows.column(column).chunks]
         values = pa.chunked_array(chunks, kind)
         if values.null_count:
             row = np.argmax(values.is_null())
-            raise ValueError(f"{column!r} is null in row {row}. Fill it in, or leave such rows out with where=.")
+            raise ValueError(f"{argument}: {column!r} is null in row {row}. Fill it in, or leave it out with where=.")
         return np.asarray(values)
 
     def _requests_for(self, indices: Indices) -> list[Request]:
