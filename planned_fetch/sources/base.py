@@ -24,6 +24,8 @@ class Source(Dataset[Any], ABC):
     identity: Description
     fork_safe: bool = True
     _meter: Meter | None = None
+    # Equal for the sources that share one bound on their cache.
+    _cache_place: str | None = None
     # The user's per-sample code, applied to each result of `_read_samples`.
     _finish: Callable[[Any], Any] | None = None
     # The keys of a sample that `_finish` looks at and replaces. None if it needs the whole sample.
@@ -42,6 +44,10 @@ class Source(Dataset[Any], ABC):
 
         The keys in `apart` are left uncollated, as a list of the samples' values.
         """
+
+    def _cache_need(self, outlook: Outlook) -> float:
+        """About how many bytes of `_cache_place` this order uses at once."""
+        return 0
 
     def _foresee(self, outlook: Outlook, step: int) -> None:
         """Called before each read of a planned step, in the process that reads it. Only a hint."""

@@ -17,6 +17,9 @@ from planned_fetch.sources.base import Source
 from planned_fetch.sources.outlook import Outlook
 from planned_fetch.sources.routing import leaves, routes
 
+# Needs are estimates, and leave out BLOBs, so this much of a shared bound is divided evenly.
+_EVEN_SHARE = 0.2
+
 
 def sources_in(dataset: Any) -> list[Source]:
     return list({id(leaf): leaf for leaf in leaves(dataset) if isinstance(leaf, Source)}.values())
@@ -39,17 +42,15 @@ class Forecast:
         for name, holder in sources_of(self._dataset).items():
             for source in sources_in(holder):
                 holders[id(source)].append(name)
-        return [
-            (
-                source,
-                make(
-                    token=f"{run}-{number}",
-                    window_blocks=getattr(planner.shuffle, "window_blocks", None),
-                    indices_of=functools.partial(self._indices_of, source, holders[id(source)]),
-                ),
+        by_place: defaultdict[str | int, list[tuple[Source, Outlook]]] = defaultdict(list)
+        for number, source in enumerate(sources_in(self._dataset)):
+            outlook = make(
+                token=f"{run}-{number}",
+                window_blocks=getattr(planner.shuffle, "window_blocks", None),
+                indices_of=functools.partial(self._indices_of, source, holders[id(source)]),
             )
-            for number, source in enumerate(sources_in(self._dataset))
-        ]
+            by_place[source._cache_place or number].append((source, outlook))
+        return [pair for neighbours in by_place.values() for pair in _with_cache_shares(neighbours)]
 
     def _indices_of(self, source: Source, holders: list[str], keys: Units) -> Indices:
         """`holders` names those of a mixture's sources that have this one in them."""
@@ -64,3 +65,14 @@ class Forecast:
                 if route.dataset is source:
                     found[route.positions] = source._checked(route.indices)
         return found
+
+
+def _with_cache_shares(neighbours: list[tuple[Source, Outlook]]) -> list[tuple[Source, Outlook]]:
+    if len(neighbours) == 1:
+        return neighbours
+    needs = np.array([max(source._cache_need(outlook), 1) for source, outlook in neighbours])
+    shares = (1 - _EVEN_SHARE) * needs / needs.sum() + _EVEN_SHARE / len(needs)
+    return [
+        (source, attrs.evolve(outlook, cache_share=share))
+        for (source, outlook), share in zip(neighbours, shares.tolist(), strict=True)
+    ]

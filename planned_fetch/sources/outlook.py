@@ -25,6 +25,8 @@ class Outlook:
     process_count: int
     # Under BlockShuffle its window, and else None.
     window_blocks: int | None
+    # How much of its cache's bound this source may use, beside the others of the same dataset.
+    cache_share: float = 1.0
     _planner: Planner
     # For each key, the index that it has in this source, or -1.
     _indices_of: Callable[[Units], Indices]
@@ -44,6 +46,11 @@ class Outlook:
     def share_size(self) -> int:
         """About how many keys this rank has in a step, of all sources together."""
         return -(-self._planner._timeline.at(self.steps.start).settings.keys_per_step // self.world_size)
+
+    @property
+    def group_steps(self) -> int:
+        """How many steps have their samples sorted together by length, or 0."""
+        return self._planner._timeline.at(self.steps.start).settings.group_by_length or 0
 
     @property
     def ranks_on_this_machine(self) -> int:

@@ -18,6 +18,7 @@ from torch.utils.data import ConcatDataset, Subset
 from planned_fetch import (
     BlockShuffle,
     FetchError,
+    Mixture,
     PaimonRows,
     ParquetRows,
     ParquetWindows,
@@ -220,6 +221,47 @@ def test_each_remedy_in_the_advice_silences_it(numbers, shuffle):
     assert window >= WINDOW
     assert advice_for(numbers, BlockShuffle(window_blocks=window)) == ""
     assert advice_for(numbers, shuffle, cache_bytes=cache_bytes) == ""
+
+
+def advised_epoch(dataset, after_each=lambda: None, **settings):
+    planner = Planner(dataset, global_batch_size=256, **settings)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        stats = read_steps(dataset, planner, planner.steps(0), after_each)
+    return " ".join(str(each.message) for each in caught), stats.bytes_read / stats.bytes_used
+
+
+def test_the_advice_counts_the_blocks_of_a_length_group(numbers):
+    def epoch(group, cache_bytes):
+        lengths = np.random.default_rng(0).integers(1, 1000, BLOCKS * BLOCK_LENGTH)
+        dataset = ParquetRows(numbers, cache_bytes=cache_bytes)
+        return advised_epoch(dataset, shuffle=SHUFFLES[2], lengths=lengths, group_by_length=group)
+
+    group, cache_bytes = map(int, re.search(r"group_by_length=(\d+).* to ([\d_]+)", epoch(50, BUDGET)[0]).groups())
+    for advice, read in epoch(group, BUDGET), epoch(50, cache_bytes):
+        assert advice == ""
+        assert read <= 1.3
+
+
+@pytest.mark.parametrize("shuffle", SHUFFLES[1:])
+def test_the_tables_of_a_mixture_keep_to_one_bound(tmp_path, shuffle):
+    lengths = {"a": 128, "b": 256, "c": 384}
+    paths = {name: write_numbers(tmp_path / f"{name}.parquet", 20, length) for name, length in lengths.items()}
+
+    def epoch(cache_bytes):
+        tables = {name: ParquetRows(path, cache_dir=tmp_path, cache_bytes=cache_bytes) for name, path in paths.items()}
+        caches, held = [table._table.blocks.cache for table in tables.values()], []
+        found = advised_epoch(
+            Mixture(tables, lengths), lambda: held.append(sum(cache.held_bytes for cache in caches)), shuffle=shuffle
+        )
+        assert max(held) <= cache_bytes
+        return found
+
+    # Each would fit alone.
+    advice, read = epoch(24 * 384 * ROW_BYTES)
+    assert read <= (4 if shuffle is True else 1.15)
+    assert ("its share of cache_bytes" in advice) == (shuffle is True)
+    assert epoch(30 * sum(lengths.values()) * ROW_BYTES)[0] == ""
 
 
 def test_workers_without_a_shared_cache_are_advised_of_one(numbers, tmp_path):

@@ -27,8 +27,9 @@ class Cache:
     The one used or preferred least recently goes first. Safe under threads and forks. A pickled copy is empty.
     """
 
-    def __init__(self, budget_bytes: int, folder: Folder | None = None) -> None:
-        self.budget_bytes = budget_bytes
+    def __init__(self, bound_bytes: int, folder: Folder | None = None) -> None:
+        # The budget is less than the bound while other caches on the same folder have a share of that.
+        self.bound_bytes = self.budget_bytes = bound_bytes
         self._folder = folder
         self._held: OrderedDict[str, _Held] = OrderedDict()
         self._pinned: dict[str, _Held] = {}
@@ -37,7 +38,7 @@ class Cache:
         _CACHES.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Cache, (self.budget_bytes, self._folder)
+        return Cache, (self.bound_bytes, self._folder)
 
     def __contains__(self, key: str) -> bool:
         return key in self._held or key in self._pinned
@@ -45,6 +46,13 @@ class Cache:
     @property
     def is_shared(self) -> bool:
         return self._folder is not None
+
+    @property
+    def place(self) -> str | None:
+        return None if self._folder is None else os.path.realpath(self._folder.path)
+
+    def keep_to(self, share: float) -> None:
+        self.budget_bytes = self.bound_bytes if share == 1 else int(share * self.bound_bytes)
 
     def is_made(self, key: str) -> bool:
         return key in self or (self._folder is not None and key in self._folder)

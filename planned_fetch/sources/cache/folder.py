@@ -50,6 +50,10 @@ class Folder:
         return os.path.exists(self._file(key))
 
     @property
+    def path(self) -> Path:
+        return self._path
+
+    @property
     def budget_bytes(self) -> int:
         bounds = self._given_bytes, self._recorded_bound(), DEFAULT_CACHE_BYTES
         return next(bound for bound in bounds if bound is not None)

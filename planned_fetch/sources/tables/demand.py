@@ -31,6 +31,8 @@ class Demand:
     # The blocks that are in use at one time.
     block_count: int
     block_bytes: float
+    # How many of them only the grouping by length keeps in use.
+    grouped_count: int
     # The requests of some steps, and how many steps those are.
     requests: Sequence[Request]
     step_count: float
@@ -39,6 +41,12 @@ class Demand:
 
 def sharers(blocks: Blocks, outlook: Outlook) -> list[Outlook]:
     return outlook.on_this_machine() if blocks.cache.is_shared else [outlook]
+
+
+def need_of(blocks: Blocks, outlook: Outlook) -> float:
+    """The decoded bytes that are in use at one time, from metadata alone."""
+    in_use = outlook.window_blocks or (len(blocks) if outlook.is_shuffled else 1)
+    return min((in_use + 1) / max(len(blocks), 1), 1) * blocks.row_count * guessed_sizes(blocks).row_bytes
 
 
 def demand_at(step: int, blocks: Blocks, sizes: CellSizes, outlook: Outlook, requests_for: RequestsFor) -> Demand:
@@ -57,7 +65,10 @@ def demand_at(step: int, blocks: Blocks, sizes: CellSizes, outlook: Outlook, req
     touched = lengths[distinct(np.concatenate([blocks.numbers_of(rows.ravel()) for _, rows in requests]))]
     if not is_local and len(touched) * _SAMPLES_PER_BLOCK_TO_HAVE_SEEN_ALL > len(indices):
         touched = lengths
-    window = min(math.ceil(((outlook.window_blocks or -1) + 1) * sharing / outlook.world_size), len(blocks))
+    # Any step of a group may have rows of every block that the group passes through.
+    grouped = outlook.group_steps * len(indices) / len(steps) / lengths.mean() if is_local else 0
+    window = ((outlook.window_blocks or -1) + 1) * sharing / outlook.world_size
+    window = min(math.ceil(window + grouped), len(blocks))
     block_count = max(len(touched), window)
     block_bytes = max(touched.sum(), window * lengths.mean()) * sizes.row_bytes
     # The latest block is always held, and reading in order is done with one as it begins the next.
@@ -65,9 +76,10 @@ def demand_at(step: int, blocks: Blocks, sizes: CellSizes, outlook: Outlook, req
     return Demand(
         block_count=block_count,
         block_bytes=block_bytes,
+        grouped_count=math.ceil(grouped),
         requests=requests,
         step_count=len(steps),
-        overflows=block_bytes > USABLE_SHARE * blocks.cache.budget_bytes and not is_one_at_a_time,
+        overflows=block_bytes > USABLE_SHARE * _budget_bytes(blocks, outlook) and not is_one_at_a_time,
     )
 
 
@@ -97,16 +109,17 @@ def advice_on(blocks: Blocks, outlook: Outlook, requests_for: RequestsFor, *, ha
 
 
 def _advice_by(sizes: CellSizes, blocks: Blocks, outlook: Outlook, requests_for: RequestsFor) -> list[str]:
-    budget_bytes = blocks.cache.budget_bytes
+    budget_bytes = _budget_bytes(blocks, outlook)
     table_bytes = blocks.row_count * sizes.row_bytes
     if len(blocks) <= 1 or table_bytes <= USABLE_SHARE * budget_bytes:
         return []
     said = []
     demand = demand_at(0, blocks, sizes, outlook, requests_for)
     if demand.overflows:
+        limit = "cache_bytes" if outlook.cache_share == 1 else "its share of cache_bytes, among those in its cache_dir,"
         said.append(
             f"This order uses {demand.block_count:,} blocks of a table at once, about {_text(demand.block_bytes)} when "
-            f"decoded, but cache_bytes is {_text(budget_bytes)}. Each will be decoded many times an epoch. "
+            f"decoded, but {limit} is {_text(budget_bytes)}. Each will be decoded many times an epoch. "
             + _remedy(demand, outlook, budget_bytes)
         )
     if not blocks.cache.is_shared and outlook.process_count > 1:
@@ -117,11 +130,20 @@ def _advice_by(sizes: CellSizes, blocks: Blocks, outlook: Outlook, requests_for:
     return said
 
 
-def _remedy(demand: Demand, outlook: Outlook, budget_bytes: int) -> str:
-    enough = f"cache_bytes to {math.ceil(demand.block_bytes / USABLE_SHARE):_} or more."
+def _budget_bytes(blocks: Blocks, outlook: Outlook) -> float:
+    return outlook.cache_share * blocks.cache.bound_bytes
+
+
+def _remedy(demand: Demand, outlook: Outlook, budget_bytes: float) -> str:
+    enough = f"cache_bytes to {math.ceil(demand.block_bytes / USABLE_SHARE / outlook.cache_share) + 1:_} or more."
+    fitting_share = USABLE_SHARE * budget_bytes / demand.block_bytes
+    if demand.grouped_count > 1:
+        spare_blocks = demand.grouped_count - (1 - fitting_share) * demand.block_count - 1
+        group_steps = int(outlook.group_steps * spare_blocks / demand.grouped_count)
+        smaller = f"with group_by_length={group_steps} or less" if group_steps > 1 else "without group_by_length"
+        return f"Plan {smaller}, or raise {enough}"
     if not outlook.is_shuffled:
         return f"Raise {enough}"
-    fitting_share = USABLE_SHARE * budget_bytes / demand.block_bytes
     window = (
         int(fitting_share * (demand.block_count if outlook.window_blocks is None else outlook.window_blocks + 1)) - 1
     )

@@ -128,6 +128,9 @@ class Retrieval:
 
     def _follow(self, following: _Following, outlook: Outlook, step: int, requests_for: RequestsFor) -> None:
         foresights, steady = following.foresights, outlook.between_amendments(step)
+        # A small table is kept whole, also if it proves larger than its share.
+        is_limited = outlook.cache_share < 1 and not self._is_small(outlook)
+        self._blocks.cache.keep_to(outlook.cache_share if is_limited else 1)
         if steady.name not in foresights:
             foresights[steady.name] = self._foresight(steady, step, requests_for)
         following.latest, following.outlook, following.steps = foresights[steady.name], outlook, steady.steps
@@ -138,7 +141,7 @@ class Retrieval:
         blocks = self._blocks
         # A worker cannot know which steps will be its own, so it reads payloads ahead only if all gain by it.
         payload_columns = self.bundled_columns if blocks.cache.is_shared or outlook.process_count == 1 else []
-        if not payload_columns and (len(blocks) == 1 or self._is_small()):
+        if not payload_columns and (len(blocks) == 1 or self._is_small(outlook)):
             return None
 
         def set_pace() -> dict[str, Array]:
@@ -150,8 +153,10 @@ class Retrieval:
         pace = from_arrays(blocks.remembered(f"pace {settings} {blocks.cache.budget_bytes}", set_pace))
         return Foresight(blocks, outlook, requests_for, pace, self._failures)
 
-    def _is_small(self) -> bool:
+    def _is_small(self, outlook: Outlook) -> bool:
         """Whether it is read at once and stays. Planning ahead for each of a mixture's many tables would cost more."""
         size = self._blocks.row_count * guessed_sizes(self._blocks).row_bytes
-        limit = min(_SMALL_TABLE_BYTES, self._blocks.cache.budget_bytes / _WORST_COMPRESSION)
+        limit = min(
+            _SMALL_TABLE_BYTES, self._blocks.cache.bound_bytes * min(1 / _WORST_COMPRESSION, outlook.cache_share)
+        )
         return size <= limit and not self._blocks.storage.is_remote

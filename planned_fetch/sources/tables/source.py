@@ -5,7 +5,7 @@ from abc import abstractmethod
 from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.base import Source
 from planned_fetch.sources.outlook import Outlook
-from planned_fetch.sources.tables.demand import advice_on
+from planned_fetch.sources.tables.demand import advice_on, need_of
 from planned_fetch.sources.tables.shelf import Request
 from planned_fetch.sources.tables.sizes import BlockSizes, block_sizes
 from planned_fetch.sources.tables.table import Table
@@ -15,6 +15,7 @@ class TableSource(Source):
     def __init__(self, table: Table) -> None:
         self._table = table
         self._meter = table.blocks.storage.meter
+        self._cache_place = table.blocks.cache.place
         self.fork_safe = table.blocks.storage.fork_safe
 
     @abstractmethod
@@ -24,6 +25,9 @@ class TableSource(Source):
     def _block_sizes(self) -> BlockSizes:
         """From metadata alone, so the decoded sizes are estimates."""
         return block_sizes(self._table.blocks)
+
+    def _cache_need(self, outlook: Outlook) -> float:
+        return need_of(self._table.blocks, outlook)
 
     def _foresee(self, outlook: Outlook, step: int) -> None:
         self._table.retrieval.foresee(outlook, step, self._requests_for)
