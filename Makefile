@@ -1,7 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 ARROW_VENV ?= $(VENV)-arrow
-BENCHMARKS ?= windows frames rows video large_table s3 small large fetch slow resume planning stages shuffle_quality
 BIN := $(VENV)/bin
 
 # ARGS go to pytest. Paths among them are run in the environment that they need, and without any, all tests are.
@@ -17,7 +16,7 @@ OR_NONE_SELECTED := $(if $(and $(ARGS),$(MAIN_PATHS),$(ARROW_PATHS)),|| [ $$? = 
 
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: demo test test-main test-arrow lint bench seaweedfs
+.PHONY: demo test test-main test-arrow lint docs bench seaweedfs
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/demo.py
@@ -37,8 +36,12 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/has-docs
+	$(BIN)/mkdocs build --strict --site-dir build/site
+
+# BENCHMARKS names some of the workloads. Without it, all are run.
 bench: $(VENV)/has-benchmarks
-	for name in $(BENCHMARKS); do $(BIN)/python examples/benchmarks/$$name.py || exit; done
+	$(BIN)/python examples/benchmarks/all.py $(BENCHMARKS)
 
 # The S3 server of the tests and of a benchmark. Without it, those are skipped.
 seaweedfs: .tools/seaweedfs/bin/weed
