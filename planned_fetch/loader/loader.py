@@ -35,7 +35,7 @@ _Self = TypeVar("_Self", bound="PlannedSampleLoader")
 class PlannedSampleLoader:
     """Iterates this rank's batches of a planner's steps, or fetches the samples of given keys.
 
-    Every option is described in docs/loader.md. Those that torch's `DataLoader` has keep their meaning.
+    Every option is described in docs/reference/loader.md. Those that torch's `DataLoader` has keep their meaning.
     """
 
     # Only so that code which rebuilds torch's loaders gets as far as `batch_sampler`, which explains its refusal.

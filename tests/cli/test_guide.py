@@ -10,7 +10,7 @@ from tests.scripts import ROOT
 
 def test_the_loss_spike_guide_prints_what_it_shows(tmp_path):
     commands = []
-    for kind, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/loss_spike.md").read_text(), re.DOTALL):
+    for kind, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/guides/loss_spike.md").read_text(), re.DOTALL):
         if kind == "python":
             # A second block for a file redefines a function of the first.
             with (tmp_path / block.split()[1]).open("a") as file:

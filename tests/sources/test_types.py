@@ -1,4 +1,4 @@
-"""The mapping of docs/types.md, for the types that a Parquet file can hold."""
+"""The mapping of docs/reference/types.md, for the types that a Parquet file can hold."""
 
 import datetime
 import decimal

@@ -1,0 +1,71 @@
+site_name: planned_fetch
+site_description: A sample loader for PyTorch that resumes exactly and fetches ahead.
+# So that the built site can be read from a folder, without a server.
+use_directory_urls: false
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections]
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      toc_depth: 3
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_if_no_docstring: true
+            show_root_full_path: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+
+nav:
+  - index.md
+  - concepts.md
+  - Guides:
+      - guides/migrating.md
+      - guides/checkpoints.md
+      - guides/ranks.md
+      - guides/faults.md
+      - guides/large_tables.md
+      - guides/s3.md
+      - guides/mixing.md
+      - guides/packing.md
+      - guides/amendments.md
+      - guides/loss_spike.md
+  - Trainers:
+      - guides/lightning.md
+      - guides/transformers.md
+      - guides/accelerate.md
+      - guides/ray.md
+  - Reference:
+      - reference/api.md
+      - reference/loader.md
+      - reference/paimon.md
+      - reference/parquet.md
+      - reference/types.md
+      - reference/command.md
+      - format.md
+  - benchmarks.md
+  - architecture.md
