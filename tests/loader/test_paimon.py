@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from pypaimon.multimodal import connect
 from torch.utils.data import ConcatDataset, default_collate, random_split
 
 from planned_fetch import (
@@ -23,6 +22,11 @@ from planned_fetch import (
     rng,
     snapshot_of,
 )
+
+pytest.importorskip("pypaimon")
+
+from pypaimon.multimodal import connect
+
 from tests.paimon_tables import episodes, image_of, write_multimodal
 from tests.sources.comparing import assert_same, plain
 
