@@ -8,11 +8,11 @@ from planned_fetch.cli.output import Refusal
 from planned_fetch.identity.datasets import describe, is_a
 from planned_fetch.identity.description import split_field_name
 from planned_fetch.loader.resuming import epoch_for
-from planned_fetch.planning.fitting import describe_settings
+from planned_fetch.planning.fitting import as_saved
 from planned_fetch.planning.inputs.inventory import sources_of
 from planned_fetch.planning.inputs.packed import Packed
-from planned_fetch.planning.planner import Planner, planner_of
-from planned_fetch.planning.restoring import Stock
+from planned_fetch.planning.inquiries import describe_settings
+from planned_fetch.planning.planner import Planner
 
 _BULKY = {"lengths": "lengths", "blocks": "blocks", "num_samples": "sampler"}
 
@@ -32,7 +32,7 @@ def rebuilt(saved: Checkpoint, made: Any = None) -> Planner:
     is_packed = any(isinstance(source, Packed) for source in sources_of(dataset).values())
     given = ["lengths"] * is_packed + ["blocks"] * (dataset is not None)
     if own is not None:
-        planner = planner_of(Stock.of_timeline(own._timeline).timeline(saved.history, saved.seed))
+        planner = as_saved(own, saved)
     elif missing := [name for name in missing_inputs(saved) if name not in given]:
         raise Refusal(
             f"The checkpoint has only a digest of its plan's {' and '.join(missing)}. "

@@ -15,7 +15,8 @@ from planned_fetch.cli.progress import tracked
 from planned_fetch.cli.rebuilding import dataset_and_planner, rebuilt, require_same_dataset, require_same_shares
 from planned_fetch.cli.steps import bounded_plan
 from planned_fetch.identity.datasets import is_a
-from planned_fetch.planning.fitting import replanned, settings_at
+from planned_fetch.planning.fitting import replanned
+from planned_fetch.planning.inquiries import columns_of, settings_at, source_lengths
 from planned_fetch.planning.keys import Indices
 from planned_fetch.planning.planner import Planner
 from planned_fetch.planning.shares import assigned
@@ -62,7 +63,7 @@ class _Tally:
 
     def sources(self, planner: Planner) -> Iterator[dict[str, Any]]:
         amounts = sum(sum(drawn.amounts.values()) for drawn in self.drawn.values())
-        for name, part in planner._timeline.parts.items():
+        for name, length in source_lengths(planner).items():
             drawn = self.drawn.get(name, _Drawn())
             indices = np.sort(np.concatenate([np.empty(0, np.int64), *drawn.indices]))
             yield {
@@ -71,7 +72,7 @@ class _Tally:
                 "samples": len(indices),
                 "tokens": drawn.tokens if self.tokens else None,
                 "repeats": int(np.count_nonzero(indices[1:] == indices[:-1])),
-                "epochs": len(indices) / part.length,
+                "epochs": len(indices) / length,
             }
 
 
@@ -89,7 +90,7 @@ def simulated(
     key_count = 0
     for step in tracked(steps, "Planning"):
         plan = bounded_plan(planner, step)
-        units = plan.keys._columns()
+        units = columns_of(plan)
         if (key_count := key_count + len(units.indices)) > _MAX_KEYS:
             raise Refusal(f"At most 2**26 samples can be simulated, which here is --steps {step - start}.")
         ranks = assigned(units, world_size).repeat(np.diff(units.bounds()))

@@ -7,12 +7,10 @@ import attrs
 
 from planned_fetch.checkpoint.state import Checkpoint
 from planned_fetch.cli.output import Refusal, Report, name_of
-from planned_fetch.planning.fitting import settings_at
+from planned_fetch.planning.inquiries import epoch_of_source, settings_at
 from planned_fetch.planning.keys import SampleKey
 from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.planner import Planner
-from planned_fetch.planning.stages.grouping import Grouped
-from planned_fetch.planning.stages.mixing import Mixed
 
 _MAX_UNITS = 2**20
 _EPOCHS_TO_LOCATE_IN = 10
@@ -82,16 +80,8 @@ def _recent_epochs(saved: Checkpoint, planner: Planner, key: SampleKey) -> range
         step = planner.locate(attrs.evolve(key, draw=epoch))
         return step is not None and step >= saved.step
 
-    latest = _epoch_of_source(planner, key.source, saved.step) if key.source else saved.epoch
+    latest = epoch_of_source(planner, key.source, saved.step) if key.source else saved.epoch
     # Grouping by length draws ahead of the steps, and by many epochs from a small source.
     while latest and is_upcoming(latest) and is_upcoming(latest - 1):
         latest -= 1
     return range(max(latest + 1 - _EPOCHS_TO_LOCATE_IN, 0), latest + 1)
-
-
-def _epoch_of_source(planner: Planner, source: str, step: int) -> int:
-    """A mixture's sources go through epochs at their own pace. 0 for one that has not begun."""
-    segment = planner._timeline.at(step)
-    stream = segment.followed(step, segment.settings, 0, {}).stream
-    stream = stream._inner if isinstance(stream, Grouped) else stream
-    return stream.courses[source].epoch if isinstance(stream, Mixed) and source in stream.courses else 0

@@ -9,7 +9,7 @@ import torch
 from planned_fetch.integrations.data_loader import DataLoader
 from planned_fetch.loader.loader import PlannedSampleLoader
 from planned_fetch.loader.ranks import Ranks
-from planned_fetch.planning.fitting import settings_at
+from planned_fetch.planning.inquiries import settings_at
 
 try:
     from accelerate import Accelerator

@@ -19,8 +19,9 @@ from planned_fetch.loader.loader import PlannedSampleLoader
 from planned_fetch.loader.meeting import can_meet, hear_leader
 from planned_fetch.loader.options import pack_collator
 from planned_fetch.loader.ranks import Ranks, whole_job
-from planned_fetch.planning.fitting import replanned, settings_at
+from planned_fetch.planning.fitting import replanned
 from planned_fetch.planning.inputs.blocks import BlockShuffle
+from planned_fetch.planning.inquiries import settings_at
 from planned_fetch.planning.planner import Planner
 
 _Sample = TypeVar("_Sample", covariant=True)

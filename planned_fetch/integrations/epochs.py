@@ -6,7 +6,7 @@ import math
 import attrs
 
 from planned_fetch.loader.loader import PlannedSampleLoader
-from planned_fetch.planning.fitting import settings_at
+from planned_fetch.planning.inquiries import settings_at
 
 
 def steps_of(loader: PlannedSampleLoader, epoch: int) -> range:

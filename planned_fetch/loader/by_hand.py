@@ -8,7 +8,7 @@ import numpy as np
 from planned_fetch.loader.ranks import Share
 from planned_fetch.loader.requests import Wanted
 from planned_fetch.loader.window import Feed, Window
-from planned_fetch.planning.fitting import epochs_of
+from planned_fetch.planning.inquiries import epochs_of
 from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.planner import Planner
 from planned_fetch.sources.routing import Style, leaves, style_of

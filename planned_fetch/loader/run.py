@@ -16,7 +16,8 @@ from planned_fetch.loader.ranks import Ranks, Share
 from planned_fetch.loader.requests import Wanted
 from planned_fetch.loader.resuming import epoch_for, planner_for
 from planned_fetch.loader.window import Feed, Window
-from planned_fetch.planning.fitting import describe_settings, exclusions_of, replanned
+from planned_fetch.planning.fitting import replanned
+from planned_fetch.planning.inquiries import describe_settings, exclusions_of
 from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.planner import Planner
 from planned_fetch.sources.forecast import Forecast, sources_in

@@ -5,7 +5,7 @@ from typing import NoReturn
 import attrs
 
 from planned_fetch.loader.run import Run
-from planned_fetch.planning.fitting import units_per_epoch
+from planned_fetch.planning.inquiries import units_per_epoch
 
 
 @attrs.frozen(eq=False)

@@ -13,7 +13,7 @@ from planned_fetch.loader.depth import Depth
 from planned_fetch.loader.devices import Placement, Stager
 from planned_fetch.loader.requests import Request
 from planned_fetch.loader.stats import Ledger, LoaderStats
-from planned_fetch.planning.fitting import settings_at
+from planned_fetch.planning.inquiries import settings_at
 from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.planner import Planner
 from planned_fetch.workers.errors import FetchError

@@ -1,11 +1,10 @@
-"""What a loader asks of its planner, besides plans."""
+"""Fitting a planner to a loader: to its dataset, its checkpoint, or another seed or batch size."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
-import numpy as np
 
 from planned_fetch.checkpoint.continuation import continued
 from planned_fetch.checkpoint.state import Checkpoint, CheckpointMismatch
@@ -14,30 +13,9 @@ from planned_fetch.planning.growth import require_growth
 from planned_fetch.planning.inputs.inventory import Inventory, label_of, sources_of
 from planned_fetch.planning.inputs.mixture import Mixture, shares_of
 from planned_fetch.planning.inputs.packed import Packed
-from planned_fetch.planning.inputs.settings import Settings
-from planned_fetch.planning.keys import Indices
 from planned_fetch.planning.planner import Planner, planner_of
 from planned_fetch.planning.restoring import Stock
 from planned_fetch.planning.timeline import Timeline
-from planned_fetch.planning.units import Units
-
-
-def settings_at(planner: Planner, step: int) -> Settings:
-    return planner._timeline.at(step).settings
-
-
-def units_per_epoch(planner: Planner, step: int) -> int:
-    """Those that a whole epoch has under the settings at this step, with any that `drop_last` drops."""
-    return planner._timeline.at(step).stream.size
-
-
-def exclusions_of(planner: Planner) -> tuple[tuple[int, Mapping[str, Indices]], ...]:
-    return tuple((each.at_step, each.exclude) for each in planner._timeline.amendments if each.exclude)
-
-
-def describe_settings(planner: Planner | None) -> Description:
-    """The `plan` of a checkpoint."""
-    return Description.of(planner="none") if planner is None else planner._description
 
 
 def replanned(planner: Planner, **changes: Any) -> Planner:
@@ -49,13 +27,17 @@ def replanned(planner: Planner, **changes: Any) -> Planner:
     return planner_of(Timeline.of(attrs.evolve(settings, **changes), *timeline.amendments))
 
 
-def epochs_of(planner: Planner, keys: Units) -> Indices:
-    """The epochs in which the planner makes these draws."""
-    if keys.sources is not None:
-        steps = map(planner._timeline.step_of, keys.sample_keys())
-        return np.array([0 if step is None else planner.plan(step).epoch for step in steps], np.int64)
-    sampling = settings_at(planner, 0).sampling
-    return keys.draws // sampling.count if sampling else keys.draws
+def at_one_batch_size(planner: Planner, global_batch_size: int, seed: int) -> Planner:
+    """Its order and amendments, with this batch size at every step."""
+    timeline = planner._timeline
+    settings = attrs.evolve(timeline.segments[0].settings, global_batch_size=global_batch_size, seed=seed)
+    amendments = (attrs.evolve(each, global_batch_size=None) for each in timeline.amendments)
+    return planner_of(Timeline.of(settings, *amendments))
+
+
+def as_saved(planner: Planner, saved: Checkpoint) -> Planner:
+    """The checkpoint's planner, with what that has only a digest of taken from this one."""
+    return planner_of(Stock.of_timeline(planner._timeline).timeline(saved.history, saved.seed))
 
 
 def amended_to_fit(planner: Planner, dataset: Any, saved: Checkpoint, current: Checkpoint) -> Planner:

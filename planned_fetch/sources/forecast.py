@@ -8,8 +8,8 @@ import attrs
 import numpy as np
 
 from planned_fetch.identity.description import digest
-from planned_fetch.planning.fitting import describe_settings
 from planned_fetch.planning.inputs.inventory import sources_of, unpacked
+from planned_fetch.planning.inquiries import describe_settings
 from planned_fetch.planning.keys import Indices
 from planned_fetch.planning.planner import Planner
 from planned_fetch.planning.units import Units

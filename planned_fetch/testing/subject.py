@@ -10,9 +10,9 @@ from planned_fetch.identity.datasets import describe
 from planned_fetch.identity.description import Description
 from planned_fetch.loader.loader import PlannedSampleLoader
 from planned_fetch.loader.options import readable_length
-from planned_fetch.planning.fitting import settings_at
-from planned_fetch.planning.planner import Planner, planner_of
-from planned_fetch.planning.timeline import Timeline
+from planned_fetch.planning.fitting import at_one_batch_size
+from planned_fetch.planning.inquiries import settings_at
+from planned_fetch.planning.planner import Planner
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -71,11 +71,8 @@ class Subject:
         """Its own order, if it has one, with this batch size at every step."""
         if self.planner is None:
             return Planner(self.dataset, global_batch_size=global_batch_size)
-        timeline = self.planner._timeline
         # A DataLoader without a seed draws another each time.
-        settings = attrs.evolve(timeline.segments[0].settings, global_batch_size=global_batch_size, seed=0)
-        amendments = (attrs.evolve(each, global_batch_size=None) for each in timeline.amendments)
-        return planner_of(Timeline.of(settings, *amendments))
+        return at_one_batch_size(self.planner, global_batch_size, seed=0)
 
     def loader(self, planner: Planner, **options: Any) -> PlannedSampleLoader:
         defaults = {"rank": 0, "world_size": 1, "num_workers": self.fewest_workers}

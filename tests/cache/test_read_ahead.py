@@ -299,6 +299,6 @@ def test_the_advice_holds_for_text_that_compresses_well(tmp_path):
 
 def test_a_failure_to_look_ahead_is_warned_of_once(numbers, caplog):
     dataset, planner = open_rows(numbers, False)
-    with mock.patch("planned_fetch.sources.tables.retrieval.pace_for", side_effect=RuntimeError("No pace.")):
+    with mock.patch("planned_fetch.sources.tables.ahead.retrieval.pace_for", side_effect=RuntimeError("No pace.")):
         read_steps(dataset, planner, range(5))
     assert ["No pace." in record.getMessage() for record in caplog.records if record.levelname == "WARNING"] == [True]

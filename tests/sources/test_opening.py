@@ -14,7 +14,7 @@ from pypaimon.schema.schema_change import SchemaChange
 from planned_fetch import PaimonRows, PaimonWindows, ParquetRows, ParquetWindows
 from planned_fetch.sources.paimon import row_groups
 from planned_fetch.sources.tables import progress
-from planned_fetch.sources.tables.runs import Runs, find_runs
+from planned_fetch.sources.tables.window_runs import Runs, find_runs
 from tests.paimon_tables import TRACKED, alter, append, episodes, write_multimodal, write_table
 from tests.sources.comparing import decodes, plain, values_of
 from tests.sources.parquet_files import write

@@ -20,7 +20,7 @@ from planned_fetch.planning.units import Units
 class Grouped:
     """A group of steps is sorted by length, cut into steps again, and those are shuffled. A short step stays last."""
 
-    _inner: Stream
+    inner: Stream
     _settings: Settings
     # What was left of the group in which an amendment fell. It comes before the inner stream.
     _carried: Units | None = None
@@ -30,15 +30,15 @@ class Grouped:
 
     @property
     def epoch(self) -> int:
-        return self._inner.epoch
+        return self.inner.epoch
 
     @property
     def left(self) -> int:
-        return self._ahead(self.epoch) + self._inner.left
+        return self._ahead(self.epoch) + self.inner.left
 
     @property
     def size(self) -> int:
-        return self._inner.size
+        return self.inner.size
 
     def units(self, epoch: int, positions: range) -> Units:
         first, lead = divmod(positions.start, self._group_size)
@@ -50,12 +50,12 @@ class Grouped:
         end = max(rest, self._ahead(epoch))
         carried = [self.units(epoch, range(done, rest))] if done < rest else []
         carried += [self._ungrouped(epoch, range(rest, end))] if rest < end else []
-        inner = self._inner.after(epoch, end - self._ahead(epoch))
+        inner = self.inner.after(epoch, end - self._ahead(epoch))
         return Grouped(inner, self._settings, _joined(*carried), self._parked)
 
     def changed(self, settings: Settings, exclude: Mapping[str, Indices], ahead: int = 0) -> "Grouped":
         if (held := _joined(self._parked, self._carried)) is None:
-            return Grouped(self._inner.changed(settings, exclude), settings)
+            return Grouped(self.inner.changed(settings, exclude), settings)
         sources = np.full(len(held.indices), "", object) if held.sources is None else held.sources
         kept = np.ones(len(sources), bool)
         for name, indices in exclude.items():
@@ -64,12 +64,12 @@ class Grouped:
         is_drawn = np.array([bool(weights.get(name)) for name in sources])
         carried, parked = held.take_keys(kept & is_drawn), held.take_keys(kept & ~is_drawn)
         if not settings.inventory.one_source_per_step:
-            inner = self._inner.changed(settings, exclude, len(carried.indices))
+            inner = self.inner.changed(settings, exclude, len(carried.indices))
             return Grouped(inner, settings, _joined(carried), _joined(parked))
         # Each source's rest is made up to whole steps from what comes next of it.
-        assert isinstance(self._inner, Mixed)
+        assert isinstance(self.inner, Mixed)
         lacking = {name: -count % settings.global_batch_size for name, count in Counter(carried.sources).items()}
-        inner, taken = self._inner.changed(settings, exclude, len(carried.indices) + sum(lacking.values())).taking(
+        inner, taken = self.inner.changed(settings, exclude, len(carried.indices) + sum(lacking.values())).taking(
             lacking
         )
         carried = Units.joined([carried, *taken])
@@ -79,7 +79,7 @@ class Grouped:
     def find(self, key: SampleKey) -> tuple[int, int] | None:
         if self._carried is not None and (position := _position_of(key, self._carried)) is not None:
             epoch = self.epoch
-        elif found := self._inner.find(key):
+        elif found := self.inner.find(key):
             epoch, position = found[0], found[1] + self._ahead(found[0])
         else:
             return None
@@ -107,7 +107,7 @@ class Grouped:
         if self._carried is not None and positions.start < ahead:
             found.append(self._carried.take_keys(slice(positions.start, positions.stop)))
         if positions.stop > ahead:
-            found.append(self._inner.units(epoch, range(max(positions.start - ahead, 0), positions.stop - ahead)))
+            found.append(self.inner.units(epoch, range(max(positions.start - ahead, 0), positions.stop - ahead)))
         return Units.joined(found)
 
     def _span(self, epoch: int, number: int) -> range:

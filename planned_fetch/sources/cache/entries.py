@@ -21,7 +21,7 @@ import pyarrow as pa
 # NumPy and Arrow arrays, by name.
 Entry: TypeAlias = dict[str, Any]
 
-_FORMAT = 1
+_FORMAT = 2
 _ALIGNMENT = 64
 _LAYOUT_LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 # The same numbers, many times as fast. It comes with pypaimon.

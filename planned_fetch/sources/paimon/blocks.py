@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from planned_fetch.sources.byte_ranges import ByteRange
 from planned_fetch.sources.paimon import library
-from planned_fetch.sources.tables.blobs import ByteRange
 
 _WRITTEN_BY_COMPACTION = 1
 _POSTPONED_BUCKET = -2

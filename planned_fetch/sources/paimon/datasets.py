@@ -9,7 +9,7 @@ from planned_fetch.arguments import integer_in
 from planned_fetch.identity.description import Description
 from planned_fetch.sources.remote.client import DEFAULT_CONCURRENT_REQUESTS
 from planned_fetch.sources.tables import growth
-from planned_fetch.sources.tables.conditions import Condition
+from planned_fetch.sources.tables.filters.conditions import Condition
 from planned_fetch.sources.tables.names import selected_columns
 from planned_fetch.sources.tables.rows import Rows
 from planned_fetch.sources.tables.transforms import Transform

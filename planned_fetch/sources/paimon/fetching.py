@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from planned_fetch.sources.byte_ranges import ByteRange
 from planned_fetch.sources.meter import Meter
 from planned_fetch.sources.paimon import library, lifetime
 from planned_fetch.sources.paimon.blocks import deletion_record, holds, is_payload
 from planned_fetch.sources.paimon.row_groups import Block, group_edges
 from planned_fetch.sources.parquet.chunks import ranges_of
 from planned_fetch.sources.remote.files import RemoteFiles
-from planned_fetch.sources.tables.blobs import ByteRange
 
 # What Arrow reads of a file's end, in the hope that the footer is within it.
 _FOOTER_GUESS_BYTES = 2**16

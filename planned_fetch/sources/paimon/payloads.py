@@ -14,11 +14,11 @@ from typing import Any
 import attrs
 import pyarrow as pa
 
+from planned_fetch.sources.byte_ranges import ByteRange, read_local
 from planned_fetch.sources.collation import WholeList
 from planned_fetch.sources.meter import Meter
 from planned_fetch.sources.paimon import library
 from planned_fetch.sources.remote.files import RemoteFiles
-from planned_fetch.sources.tables.blobs import ByteRange, read_local
 
 _OUTSIDE, _NESTED = b"O", b"N"
 # A record of a BLOB file is a magic number, the payload, the record's length, and a CRC32 of those three.
@@ -34,6 +34,16 @@ class _Nested:
     record: ByteRange | None
     entries: list[slice | None]
     keys: list[Any] | None
+
+    @classmethod
+    def of(cls, reference: bytes) -> "_Nested":
+        record, entries, keys = pickle.loads(reference[len(_NESTED) :])
+        return cls(record and ByteRange(*record), entries, keys)
+
+    @property
+    def reference(self) -> bytes:
+        """It names no class of ours, since a cache folder may outlast the class's place in the package."""
+        return _NESTED + pickle.dumps((self.record and tuple(self.record), self.entries, self.keys))
 
     def value(self, record: bytes) -> WholeList:
         values = [None if entry is None else record[entry] for entry in self.entries]
@@ -72,7 +82,7 @@ class Payloads:
             if reference.startswith(_OUTSIDE):
                 outside.append(reference)
             elif reference.startswith(_NESTED):
-                cell = nested[reference] = pickle.loads(reference[1:])
+                cell = nested[reference] = _Nested.of(reference)
                 records |= {} if cell.record is None else {reference: cell.record}
             else:
                 records[reference] = _record_of(reference)
@@ -111,7 +121,7 @@ def stored_bytes(reference: bytes) -> int:
     """0 for a BLOB that runs to the end of a file, whose size it would take a request to learn."""
     if reference.startswith(_OUTSIDE):
         return max(int(library.descriptor_of(reference[1:]).length), 0)
-    record = pickle.loads(reference[1:]).record if reference.startswith(_NESTED) else _record_of(reference)
+    record = _Nested.of(reference).record if reference.startswith(_NESTED) else _record_of(reference)
     return 0 if record is None else int(record.length)
 
 
@@ -129,7 +139,7 @@ def _nested_reference(is_map: bool, records_in: Callable[[str], list[tuple[int, 
         start, length = records[bisect.bisect_left(records, (first.offset,)) - 1]
         record = ByteRange(first.uri, start, length)
     entries = [place and slice(place.offset - start, place.offset - start + place.length) for place in places]
-    return _NESTED + pickle.dumps(_Nested(record, entries, [key for key, _ in cell] if is_map else None))
+    return _Nested(record, entries, [key for key, _ in cell] if is_map else None).reference
 
 
 def _require_intact(record: bytes, place: ByteRange) -> None:

@@ -10,7 +10,7 @@ from planned_fetch.arguments import integer_in
 from planned_fetch.sources.paimon import library, refusals
 from planned_fetch.sources.paimon.predicates import condition_from
 from planned_fetch.sources.remote.faults import naming_refusals
-from planned_fetch.sources.tables.conditions import Condition
+from planned_fetch.sources.tables.filters.conditions import Condition
 
 
 @attrs.frozen(kw_only=True, eq=False)

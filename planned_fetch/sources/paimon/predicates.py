@@ -6,8 +6,8 @@ from typing import Any
 import pyarrow as pa
 
 from planned_fetch.sources.paimon import library
-from planned_fetch.sources.tables.conditions import Condition, Not, between, compare, field_named, junction
-from planned_fetch.sources.tables.where import parse_where
+from planned_fetch.sources.tables.filters.conditions import Condition, Not, between, compare, field_named, junction
+from planned_fetch.sources.tables.filters.where import parse_where
 
 _OPERATORS = {
     "equal": "=",

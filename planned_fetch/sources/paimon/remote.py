@@ -8,12 +8,12 @@ from typing import Any
 import pyarrow as pa
 from pyarrow.fs import FileInfo, FileSystemHandler, FileType, PyFileSystem
 
+from planned_fetch.sources.byte_ranges import ByteRange
 from planned_fetch.sources.meter import Meter
 from planned_fetch.sources.paimon import library
 from planned_fetch.sources.paimon.blocks import deletion_record
 from planned_fetch.sources.remote.client import Client
 from planned_fetch.sources.remote.files import RemoteFiles
-from planned_fetch.sources.tables.blobs import ByteRange
 
 # pypaimon reads a nested BLOB's layout a few bytes at a time.
 _BLOB_BUFFER_BYTES = 2**14

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from planned_fetch.identity.description import Description, canonical, digest
 from planned_fetch.identity.paimon import describe_snapshot
+from planned_fetch.sources.byte_ranges import ByteRange
 from planned_fetch.sources.cache.entries import key_of
 from planned_fetch.sources.meter import Meter
 from planned_fetch.sources.paimon import contents, history, library, lifetime, merging, refusals, remote, row_groups
@@ -26,7 +27,6 @@ from planned_fetch.sources.paimon.payloads import Payloads, stored_bytes
 from planned_fetch.sources.paimon.pinning import Pin
 from planned_fetch.sources.paimon.row_groups import Block
 from planned_fetch.sources.remote.faults import naming_refusals
-from planned_fetch.sources.tables.blobs import ByteRange
 from planned_fetch.sources.tables.growth import refusal
 from planned_fetch.sources.tables.progress import mapped
 from planned_fetch.sources.video.frames import Frame, FrameReader, Pixels, require_pyav

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from planned_fetch.planning.keys import Indices
-from planned_fetch.sources.tables.blobs import ByteRange
+from planned_fetch.sources.byte_ranges import ByteRange
 
 
 def column_bytes(reader: pq.ParquetFile) -> dict[str, Indices]:

@@ -11,7 +11,7 @@ from planned_fetch.sources.parquet.listing import Paths
 from planned_fetch.sources.parquet.storage import ParquetFiles
 from planned_fetch.sources.remote.client import DEFAULT_CONCURRENT_REQUESTS
 from planned_fetch.sources.tables import growth
-from planned_fetch.sources.tables.conditions import Condition
+from planned_fetch.sources.tables.filters.conditions import Condition
 from planned_fetch.sources.tables.rows import Rows
 from planned_fetch.sources.tables.transforms import Transform
 from planned_fetch.sources.tables.window_settings import window_settings

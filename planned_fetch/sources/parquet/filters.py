@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from planned_fetch.identity.description import digest
-from planned_fetch.sources.tables.conditions import Condition
+from planned_fetch.sources.tables.filters.conditions import Condition
+from planned_fetch.sources.tables.filters.where import parse_where
 from planned_fetch.sources.tables.storage import Storage
-from planned_fetch.sources.tables.where import parse_where
 
 _POSITION = "__planned_fetch_position__"
 

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.fs
 
 from planned_fetch.planning.recent import Recent
+from planned_fetch.sources.byte_ranges import ByteRange
 from planned_fetch.sources.meter import Meter
 from planned_fetch.sources.parquet.chunks import ranges_of
 from planned_fetch.sources.parquet.file import File, layout_of, reader_of
@@ -21,7 +22,6 @@ from planned_fetch.sources.parquet.footer import footer_start
 from planned_fetch.sources.parquet.s3_listing import SCHEME, list_objects
 from planned_fetch.sources.remote.client import Client
 from planned_fetch.sources.remote.files import RemoteFiles
-from planned_fetch.sources.tables.blobs import ByteRange
 from planned_fetch.sources.tables.progress import mapped
 
 # Most footers are within this much of the end, and then take one request.

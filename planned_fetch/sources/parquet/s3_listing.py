@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 
 from pyarrow.fs import FileInfo, FileSelector, FileType
 
+from planned_fetch.sources.byte_ranges import ByteRange
 from planned_fetch.sources.parquet import listing
 from planned_fetch.sources.remote.files import RemoteFiles
-from planned_fetch.sources.tables.blobs import ByteRange
 
 SCHEME = "s3://"
 _URL = re.compile(r"s3://[\w.-]+(/[^/]+)*")

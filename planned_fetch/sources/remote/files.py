@@ -10,10 +10,10 @@ from typing import Any
 import pyarrow as pa
 from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType
 
+from planned_fetch.sources.byte_ranges import ByteRange, complete, merged_ranges
 from planned_fetch.sources.meter import Meter
 from planned_fetch.sources.remote.client import Client
 from planned_fetch.sources.remote.faults import is_past_the_end
-from planned_fetch.sources.tables.blobs import ByteRange, complete, merged_ranges
 
 # Latency is hidden by the other requests in flight. But one takes more work than to receive this much.
 _MAX_GAP_BYTES = 2**17

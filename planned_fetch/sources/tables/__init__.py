@@ -1,15 +1,9 @@
 """Rows and windows of any table that is stored in blocks. Nothing here knows a table format.
 
-The words for reading by a plan:
+From the top: `rows` and `windows` are the datasets, `table` reads cells by row number, `ahead/` gets them ready by the
+plan, `blocks` decodes them from a `storage`, and `columns` says what they become. `filters/` is the `where=` argument.
 
 block    Rows that are decoded together, such as a row group.
-parcel   A cache entry's key, and the way to load it. It holds a block, an excerpt or a bundle.
-excerpt  Those rows of one block that a span needs.
-bundle   The remote payloads (BLOB values) of neighbouring rows, which are fetched together.
+parcel   A cache entry's key, and the way to load it.
 shelf    Some rows of a table, cut into numbered parcels and searched by row number.
-span     Consecutive steps that one shelf serves. If the blocks in use fit in the cache, that is a whole epoch and
-         the shelf has the blocks; otherwise it has excerpts. A payload span is a part of one, with a shelf of bundles.
-stretch  A few steps of a span, which are planned in one go.
-tray     A stretch's cells, copied out of their parcels into one array a column.
-pace     How many steps a span and a stretch have, and how far to look ahead. Processes that share a cache agree on it.
 """

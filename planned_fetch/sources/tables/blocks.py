@@ -15,7 +15,7 @@ from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.cache.cache import Cache
 from planned_fetch.sources.cache.entries import Entry, Parcel, bytes_of, key_of
 from planned_fetch.sources.tables.columns import Array, Column, column_from, joined
-from planned_fetch.sources.tables.conditions import Condition
+from planned_fetch.sources.tables.filters.conditions import Condition
 from planned_fetch.sources.tables.progress import with_progress
 from planned_fetch.sources.tables.shelf import Finding, Request, Shelf
 from planned_fetch.sources.tables.storage import Storage

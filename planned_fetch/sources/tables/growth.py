@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from planned_fetch.identity.description import Description
-from planned_fetch.sources.tables.conditions import Condition
+from planned_fetch.sources.tables.filters.conditions import Condition
 from planned_fetch.sources.tables.rows import Rows
 from planned_fetch.sources.tables.storage import Storage
 from planned_fetch.sources.tables.window_index import WindowIndex

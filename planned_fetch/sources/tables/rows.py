@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.tables.columns import Array, as_batch, one_by_one, samples_from
-from planned_fetch.sources.tables.conditions import Condition
+from planned_fetch.sources.tables.filters.conditions import Condition
 from planned_fetch.sources.tables.names import column_name, selected_columns
 from planned_fetch.sources.tables.shelf import Request
 from planned_fetch.sources.tables.source import TableSource

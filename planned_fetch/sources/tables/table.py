@@ -13,13 +13,13 @@ from planned_fetch.arguments import integer_in
 from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.cache.cache import Cache
 from planned_fetch.sources.cache.folder import DEFAULT_CACHE_BYTES, Folder
+from planned_fetch.sources.tables.ahead.retrieval import Retrieval
+from planned_fetch.sources.tables.ahead.sizes import stored_row_bytes
 from planned_fetch.sources.tables.blocks import Blocks
 from planned_fetch.sources.tables.columns import Array, Cells, allocate, are_alike, tensor_from
-from planned_fetch.sources.tables.conditions import Condition
+from planned_fetch.sources.tables.filters.conditions import Condition
 from planned_fetch.sources.tables.names import joined_names
-from planned_fetch.sources.tables.retrieval import Retrieval
 from planned_fetch.sources.tables.shelf import Request, split
-from planned_fetch.sources.tables.sizes import stored_row_bytes
 from planned_fetch.sources.tables.storage import HasVideo, Storage
 
 

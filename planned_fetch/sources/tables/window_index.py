@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from planned_fetch.identity.description import canonical
 from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.tables.progress import with_progress
-from planned_fetch.sources.tables.runs import Runs, find_runs
 from planned_fetch.sources.tables.table import Table
+from planned_fetch.sources.tables.window_runs import Runs, find_runs
 from planned_fetch.sources.tables.window_settings import WindowSettings
 
 

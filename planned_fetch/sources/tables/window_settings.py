@@ -17,7 +17,7 @@ from planned_fetch.sources.tables.names import (
     joined_names,
     selected_columns,
 )
-from planned_fetch.sources.tables.padding import pad_cell
+from planned_fetch.sources.tables.window_padding import pad_cell
 
 _BOUNDARIES = ("drop", "pad", "error")
 # Far beyond any group, and far from overflowing when added to a row number.

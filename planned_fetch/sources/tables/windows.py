@@ -22,8 +22,7 @@ from planned_fetch.sources.tables.columns import (
     samples_from,
     tensor_from,
 )
-from planned_fetch.sources.tables.conditions import Condition
-from planned_fetch.sources.tables.padding import with_pads
+from planned_fetch.sources.tables.filters.conditions import Condition
 from planned_fetch.sources.tables.shelf import Request
 from planned_fetch.sources.tables.source import TableSource
 from planned_fetch.sources.tables.storage import Storage
@@ -31,6 +30,7 @@ from planned_fetch.sources.tables.table import Table
 from planned_fetch.sources.tables.transforms import Transform, finisher, keys_to_finish
 from planned_fetch.sources.tables.window_blocks import runs_of_windows
 from planned_fetch.sources.tables.window_index import window_index_of
+from planned_fetch.sources.tables.window_padding import with_pads
 from planned_fetch.sources.tables.window_settings import WindowSettings
 
 Mask: TypeAlias = npt.NDArray[np.bool_]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from planned_fetch.sources.tables.blobs import ByteRange
+from planned_fetch.sources.byte_ranges import ByteRange
 
 if TYPE_CHECKING:
     from planned_fetch.sources.video.decoder import Decoder

@@ -10,12 +10,12 @@ import pyarrow as pa
 from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.cache.entries import Entry, Parcel, key_of
 from planned_fetch.sources.outlook import Outlook
+from planned_fetch.sources.tables.ahead.demand import RequestsFor, sharers
+from planned_fetch.sources.tables.ahead.pace import MAX_STRETCH_SAMPLES, Pace, row_dtype
+from planned_fetch.sources.tables.ahead.sizes import CellSizes
 from planned_fetch.sources.tables.blocks import Blocks
 from planned_fetch.sources.tables.columns import Array
-from planned_fetch.sources.tables.demand import RequestsFor, sharers
-from planned_fetch.sources.tables.pace import MAX_STRETCH_SAMPLES, Pace, row_dtype
 from planned_fetch.sources.tables.shelf import Shelf, distinct, excerpt
-from planned_fetch.sources.tables.sizes import CellSizes
 
 _BUNDLE_BYTES = 2**23
 # So that the threads have several to share, however small the span.

@@ -10,9 +10,9 @@ import numpy as np
 
 from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.outlook import Outlook
+from planned_fetch.sources.tables.ahead.sizes import CellSizes, guessed_sizes, has_fixed_sizes, measured_sizes
 from planned_fetch.sources.tables.blocks import Blocks
 from planned_fetch.sources.tables.shelf import Request, distinct
-from planned_fetch.sources.tables.sizes import CellSizes, guessed_sizes, has_fixed_sizes, measured_sizes
 
 # What a dataset would ask of its table to make these samples. The columns are grouped alike in every answer.
 RequestsFor: TypeAlias = Callable[[Indices], Sequence[Request]]

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import pyarrow as pa
 
-from planned_fetch.sources.tables.conditions import (
+from planned_fetch.sources.tables.filters.conditions import (
     COMPARISONS,
     Condition,
     Not,

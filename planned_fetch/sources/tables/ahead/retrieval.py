@@ -13,14 +13,14 @@ import pyarrow as pa
 
 from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.outlook import Outlook
+from planned_fetch.sources.tables.ahead.demand import RequestsFor, demand_at, sizes_at
+from planned_fetch.sources.tables.ahead.failures import FailureLog
+from planned_fetch.sources.tables.ahead.foresight import Foresight
+from planned_fetch.sources.tables.ahead.pace import as_arrays, from_arrays, pace_for
+from planned_fetch.sources.tables.ahead.sizes import guessed_sizes
 from planned_fetch.sources.tables.blocks import Blocks
 from planned_fetch.sources.tables.columns import Array, Cells, Column, take
-from planned_fetch.sources.tables.demand import RequestsFor, demand_at, sizes_at
-from planned_fetch.sources.tables.failures import FailureLog
-from planned_fetch.sources.tables.foresight import Foresight
-from planned_fetch.sources.tables.pace import as_arrays, from_arrays, pace_for
 from planned_fetch.sources.tables.shelf import Request, Shelf, places_among
-from planned_fetch.sources.tables.sizes import guessed_sizes
 
 # Loaders may take turns with one dataset, and threads may be on both sides of an amendment.
 _MAX_FORESIGHTS = 4

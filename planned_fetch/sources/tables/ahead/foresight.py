@@ -11,13 +11,13 @@ from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.cache.background import Background
 from planned_fetch.sources.cache.entries import Parcel
 from planned_fetch.sources.outlook import Outlook
+from planned_fetch.sources.tables.ahead.demand import USABLE_SHARE, RequestsFor
+from planned_fetch.sources.tables.ahead.failures import FailureLog
+from planned_fetch.sources.tables.ahead.pace import MAX_STRETCH_SAMPLES, Pace, portion
+from planned_fetch.sources.tables.ahead.spans import Span, Spans
 from planned_fetch.sources.tables.blocks import Blocks
 from planned_fetch.sources.tables.columns import Array, Column
-from planned_fetch.sources.tables.demand import USABLE_SHARE, RequestsFor
-from planned_fetch.sources.tables.failures import FailureLog
-from planned_fetch.sources.tables.pace import MAX_STRETCH_SAMPLES, Pace, portion
 from planned_fetch.sources.tables.shelf import Request, Shelf, distinct
-from planned_fetch.sources.tables.spans import Span, Spans
 
 _PAYLOAD_SPANS_AHEAD = 2
 

@@ -11,10 +11,10 @@ import attrs
 import numpy as np
 
 from planned_fetch.sources.outlook import Outlook
+from planned_fetch.sources.tables.ahead.demand import USABLE_SHARE, Demand
+from planned_fetch.sources.tables.ahead.sizes import CellSizes
 from planned_fetch.sources.tables.blocks import Blocks
 from planned_fetch.sources.tables.columns import Array
-from planned_fetch.sources.tables.demand import USABLE_SHARE, Demand
-from planned_fetch.sources.tables.sizes import CellSizes
 
 MAX_STRETCH_SAMPLES = 16_384
 _MAX_STRETCH_BYTES = 2**23

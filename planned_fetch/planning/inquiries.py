@@ -1,0 +1,68 @@
+"""What the rest of the package asks of planners and plans, beyond what users can."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from planned_fetch.identity.description import Description
+from planned_fetch.planning.inputs.settings import Settings
+from planned_fetch.planning.keys import Indices
+from planned_fetch.planning.plan import StepPlan
+from planned_fetch.planning.planner import Planner
+from planned_fetch.planning.stages.grouping import Grouped
+from planned_fetch.planning.stages.mixing import Mixed
+from planned_fetch.planning.units import Units
+
+
+def settings_at(planner: Planner, step: int) -> Settings:
+    return planner._timeline.at(step).settings
+
+
+def units_per_epoch(planner: Planner, step: int) -> int:
+    """Those that a whole epoch has under the settings at this step, with any that `drop_last` drops."""
+    return planner._timeline.at(step).stream.size
+
+
+def exclusions_of(planner: Planner) -> tuple[tuple[int, Mapping[str, Indices]], ...]:
+    return tuple((each.at_step, each.exclude) for each in planner._timeline.amendments if each.exclude)
+
+
+def describe_settings(planner: Planner | None) -> Description:
+    """The `plan` of a checkpoint."""
+    return Description.of(planner="none") if planner is None else planner._description
+
+
+def epochs_of(planner: Planner, keys: Units) -> Indices:
+    """The epochs in which the planner makes these draws."""
+    if keys.sources is not None:
+        steps = map(planner._timeline.step_of, keys.sample_keys())
+        return np.array([0 if step is None else planner.plan(step).epoch for step in steps], np.int64)
+    sampling = settings_at(planner, 0).sampling
+    return keys.draws // sampling.count if sampling else keys.draws
+
+
+def amended_steps(planner: Planner) -> list[int]:
+    return [change.at_step for change in planner._timeline.history.changes]
+
+
+def source_lengths(planner: Planner) -> dict[str, int]:
+    """The latest of every source that there has been."""
+    return {name: part.length for name, part in planner._timeline.parts.items()}
+
+
+def epoch_of_source(planner: Planner, source: str, step: int) -> int:
+    """A mixture's sources go through epochs at their own pace. 0 for one that has not begun."""
+    segment = planner._timeline.at(step)
+    stream = segment.followed(step, segment.settings, 0, {}).stream
+    stream = stream.inner if isinstance(stream, Grouped) else stream
+    return stream.courses[source].epoch if isinstance(stream, Mixed) and source in stream.courses else 0
+
+
+def columns_of(plan: StepPlan) -> Units:
+    """Its keys. Not to be changed: other plans may share the arrays."""
+    return plan.keys._columns()
+
+
+def units_in_step(plan: StepPlan) -> int:
+    """Of the whole step, also if the plan is a share of it."""
+    return plan._totals.units

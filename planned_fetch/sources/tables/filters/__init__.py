@@ -1,0 +1,1 @@
+"""The `where=` argument: its text, and the conditions that it stands for."""
