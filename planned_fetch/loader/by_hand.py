@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from planned_fetch.loader.feed import Feed
 from planned_fetch.loader.ranks import Share
 from planned_fetch.loader.requests import Wanted
-from planned_fetch.loader.window import Feed, Window
+from planned_fetch.loader.window import Window
 from planned_fetch.planning.inquiries import epochs_of
 from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.planner import Planner

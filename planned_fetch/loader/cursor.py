@@ -4,7 +4,6 @@ import logging
 import warnings
 
 from planned_fetch.arguments import integer_in
-from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.planner import Planner
 
 logger = logging.getLogger("planned_fetch")
@@ -34,7 +33,7 @@ class Cursor:
 
     @property
     def epoch(self) -> int:
-        return self._epoch + (self.is_at_epoch_end and not self._is_placed and not self.is_in_pass)
+        return self._epoch + (self._open_pass is None and not self._is_placed and self.is_at_epoch_end)
 
     @property
     def is_in_pass(self) -> bool:
@@ -83,12 +82,13 @@ class Cursor:
     def mark_used(self) -> None:
         self._is_placed = False
 
-    def advance(self, delivered: StepPlan) -> None:
-        if delivered.is_last_micro_batch:
+    def advance(self, epoch: int, micro_batches: int) -> None:
+        """Count one batch of a step that is delivered in this many."""
+        if self.micro_batches_done + 1 >= micro_batches:
             self.step, self.micro_batches_done = self.step + 1, 0
         else:
             self.micro_batches_done += 1
-        self._epoch, self._is_placed, self.has_moved = delivered.epoch, False, True
+        self._epoch, self._is_placed, self.has_moved = epoch, False, True
 
     def replan(self, planner: Planner) -> None:
         """Follow a planner with other steps, which is possible only from the start of an epoch."""

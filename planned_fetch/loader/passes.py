@@ -34,7 +34,7 @@ class Pass(Iterator[Any]):
         if cursor.epoch == self._epoch:
             if not cursor.is_at_epoch_end:
                 try:
-                    return run.next_batch()
+                    return run.next_batch(self._epoch)
                 except BaseException:
                     # The error has most likely left the loop, and its traceback may keep this object for long.
                     cursor.end_pass()

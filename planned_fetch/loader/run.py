@@ -5,17 +5,17 @@ from typing import Any
 
 import attrs
 
-from planned_fetch.arguments import MAX_INT64
 from planned_fetch.checkpoint.state import Checkpoint
 from planned_fetch.identity.description import Description
 from planned_fetch.loader.agreement import agree
 from planned_fetch.loader.by_hand import read_alone, recognised
 from planned_fetch.loader.cursor import Cursor
+from planned_fetch.loader.feed import Feed
 from planned_fetch.loader.meeting import can_meet
 from planned_fetch.loader.ranks import Ranks, Share
 from planned_fetch.loader.requests import Wanted
 from planned_fetch.loader.resuming import epoch_for, planner_for
-from planned_fetch.loader.window import Feed, Window
+from planned_fetch.loader.window import Window
 from planned_fetch.planning.fitting import replanned
 from planned_fetch.planning.inquiries import describe_settings, exclusions_of
 from planned_fetch.planning.plan import StepPlan
@@ -36,12 +36,14 @@ class Run:
     agreement_timeout_s: float | None
     amends_to_fit: bool
     cursor: Cursor = attrs.Factory(lambda self: Cursor(self.planner), takes_self=True)
-    last_plan: StepPlan | None = None
+    # The plan of the batch just delivered, or else its feed and number: most trainers never ask for the plan.
+    _delivered: StepPlan | tuple[Feed, int] | None = None
     # Before any amendment to fit a checkpoint. Each checkpoint is fitted to this one.
     _given_planner: Planner | None = attrs.Factory(lambda self: self.planner, takes_self=True)
     # Drawn by this process, and so to be replaced by the first rank's.
     seed_is_free: bool = False
     _share: Share | None = None
+    _feed: Feed | None = None
     _has_agreed: bool = False
     _last_batch_failed: bool = False
     _has_fetched: bool = False
@@ -58,6 +60,12 @@ class Run:
     @property
     def recipe(self) -> Recipe:
         return self.window.pool.recipe
+
+    @property
+    def last_plan(self) -> StepPlan | None:
+        if isinstance(self._delivered, tuple):
+            self._delivered = Feed.plan(*self._delivered)
+        return self._delivered
 
     @property
     def has_left_cursor_behind(self) -> bool:
@@ -78,7 +86,7 @@ class Run:
         self._given_planner = given
         if planner is not None and planner != self.planner:
             self._switch_to(planner)
-        self.last_plan, self._has_fetched, self._has_agreed = None, False, False
+        self._delivered, self._has_fetched, self._has_agreed = None, False, False
         self.follow_cursor()
 
     def checkpoint(self) -> Checkpoint:
@@ -99,7 +107,7 @@ class Run:
 
     def _switch_to(self, planner: Planner) -> None:
         self.window.close()
-        self.planner = planner
+        self.planner, self._feed = planner, None
         self._tell_workers_of(planner)
 
     def _tell_workers_of(self, planner: Planner) -> None:
@@ -133,16 +141,19 @@ class Run:
             self.cursor.end_pass()
             self._renew_workers()
 
-    def next_batch(self) -> Any:
-        share, cursor = self._share, self.cursor
-        assert share is not None
-        feed = Feed(self.required_planner(), share.rank, share.world_size, self.micro_batches, True)
-        number = cursor.step * self.micro_batches + cursor.micro_batches_done
+    def next_batch(self, epoch: int) -> Any:
+        cursor, feed = self.cursor, self._feed or self._new_feed()
+        number = cursor.step * feed.micro_batches + cursor.micro_batches_done
         self._last_batch_failed = True
-        self.last_plan, batch = self.window.take(feed, number, self._read_ahead_stop(cursor.epoch))
-        self._last_batch_failed = False
-        cursor.advance(self.last_plan)
+        plan, batch = self.window.take(feed, number, epoch)
+        self._delivered, self._last_batch_failed = plan or (feed, number), False
+        cursor.advance(epoch, feed.micro_batches)
         return batch
+
+    def _new_feed(self) -> Feed:
+        assert self._share is not None
+        self._feed = Feed(self.required_planner(), self._share.rank, self._share.world_size, self.micro_batches, True)
+        return self._feed
 
     def fetch(self, wanted: Wanted, advance: bool) -> list[Any]:
         if not wanted.keys:
@@ -159,7 +170,7 @@ class Run:
             self._agree_once(share, seed_is_free=False)
         follows = plan is not None and plan.step - 1 == self._last_fetched_step
         if feed and plan and follows and not cursor.is_in_pass:
-            _, samples = self.window.take(feed, plan.step, self._read_ahead_stop(plan.epoch))
+            _, samples = self.window.take(feed, plan.step, plan.epoch)
         else:
             step = plan.step if plan else wanted.step
             samples = read_alone(wanted, self.window, self.planner, share.rank, step, cursor.epoch)
@@ -167,8 +178,8 @@ class Run:
         if plan is not None:
             self._last_fetched_step = plan.step
             if delivers:
-                cursor.advance(plan)
-                self.last_plan = plan
+                cursor.advance(plan.epoch, 1)
+                self._delivered = plan
             elif advance and follows and plan.step > cursor.step:
                 self._outrun_at = cursor.step
         elif self.planner is None:
@@ -188,7 +199,7 @@ class Run:
                 "This loader is sharded, but it cannot reach the other ranks to share the seed that it drew. "
                 "Pass the same seed= on every rank, or process_group= in place of rank and world_size."
             )
-        self._share, self._has_agreed = share, True
+        self._share, self._feed, self._has_agreed = share, None, True
         self._advise_once(share)
 
     def _advise_once(self, share: Share) -> None:
@@ -197,9 +208,6 @@ class Run:
             advice = (source._advice(outlook) for source, outlook in forecast.outlooks(share.rank, share.world_size))
             if first := next(filter(None, advice), None):
                 warnings.warn(first, stacklevel=5)
-
-    def _read_ahead_stop(self, epoch: int) -> int:
-        return MAX_INT64 if self.window.pool.reads_across_epochs else self.required_planner().steps(epoch).stop
 
     def _recognise(self, wanted: Wanted, share: Share, advance: bool) -> tuple[Feed, StepPlan] | tuple[None, None]:
         following = None if self._last_fetched_step is None else self._last_fetched_step + 1

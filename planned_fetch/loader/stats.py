@@ -36,7 +36,7 @@ class LoaderStats:
 class Ledger:
     max_replaced_rate: float
     totals: Totals = attrs.Factory(Totals)
-    _samples: int = 0
+    samples: int = 0
     _replacements: int = 0
     _waited_s: float = 0.0
     _first_request: float | None = None
@@ -48,7 +48,7 @@ class Ledger:
 
     def note_delivery(self, task: Task, done: Done) -> None:
         """Raises `FetchError`, and counts nothing, if this batch would pass the limit on replacements."""
-        samples, replacements = self._samples + task.key_count, self._replacements + len(done.replacements)
+        samples, replacements = self.samples + task.key_count, self._replacements + len(done.replacements)
         if done.replacements and replacements > self.max_replaced_rate * max(samples, _MIN_SAMPLES_FOR_RATE):
             last = done.replacements[-1]
             raise FetchError(
@@ -65,13 +65,13 @@ class Ledger:
                 doing,
                 replaced.reason,
             )
-        self._samples, self._replacements = samples, replacements
+        self.samples, self._replacements = samples, replacements
 
     def stats(self, reader_count: int, bytes_in_flight: int) -> LoaderStats:
         per_s = 0.0 if self._first_request is None else 1 / (time.perf_counter() - self._first_request)
         return LoaderStats(
-            samples=self._samples,
-            samples_per_s=self._samples * per_s,
+            samples=self.samples,
+            samples_per_s=self.samples * per_s,
             wait_fraction=self._waited_s * per_s,
             worker_utilization=self.totals.busy_s * per_s / reader_count,
             bytes_in_flight=bytes_in_flight,

@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 
 import attrs
 
+from planned_fetch.arguments import MAX_INT64
 from planned_fetch.loader.depth import Depth
 from planned_fetch.loader.devices import Placement, Stager
+from planned_fetch.loader.feed import Feed
 from planned_fetch.loader.requests import Request
+from planned_fetch.loader.spans import Spans
 from planned_fetch.loader.stats import Ledger, LoaderStats
-from planned_fetch.planning.inquiries import settings_at
 from planned_fetch.planning.plan import StepPlan
-from planned_fetch.planning.planner import Planner
 from planned_fetch.workers.errors import FetchError
 from planned_fetch.workers.loans import Loans
 from planned_fetch.workers.pool import Pool
@@ -27,28 +28,6 @@ _T = TypeVar("_T")
 # Loaders in one process may share a dataset, as the halves of a random_split do, and it has only one epoch.
 # So they take turns, and each runs its hooks again. By the dataset's id, this is whose turn it is.
 _last_to_change: "weakref.WeakValueDictionary[int, Window]" = weakref.WeakValueDictionary()
-
-
-@attrs.frozen
-class Feed:
-    """Which parts of each step are wanted, and in which form. Its batches are numbered from step 0."""
-
-    planner: Planner
-    rank: int
-    world_size: int
-    micro_batches: int
-    collate: bool
-
-    def batch_size(self, number: int) -> int:
-        """About how many samples that batch has."""
-        settings = settings_at(self.planner, number // self.micro_batches)
-        units = -(-settings.global_batch_size // (self.world_size * self.micro_batches))
-        return units * settings.inventory.any_part.keys_per_unit
-
-    def plan(self, number: int) -> StepPlan:
-        step, micro_batch = divmod(number, self.micro_batches)
-        share = self.planner.plan(step).for_rank(self.rank, self.world_size)
-        return share if self.micro_batches == 1 else share.for_micro_batch(micro_batch, self.micro_batches)
 
 
 @attrs.define(eq=False)
@@ -72,14 +51,18 @@ class Window:
         self._feed: Feed | None = None
         self._entries: deque[_Entry] = deque()
         self._next_number = 0
+        self._spans = Spans(None)
+        # By number, what is left of the last span: each batch's size, and the batch.
+        self._cut: dict[int, tuple[int, Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Window, (self.pool, self._depth, self._placement, self._ledger)
 
-    def take(self, feed: Feed, number: int, stop_step: int) -> tuple[StepPlan, Any]:
-        """A batch's plan and value. The batches after it, short of `stop_step`, are then in flight."""
-        stop = number + 1 if self.pool.is_inline else stop_step * feed.micro_batches
-        return self._guarded(feed.rank, self._take, feed, number, stop)
+    def take(self, feed: Feed, number: int, epoch: int) -> tuple[StepPlan | None, Any]:
+        """A batch, after its plan if one had to be made. The batches that follow it are then in flight."""
+        if feed is self._feed and number in self._cut:
+            return None, self._deliver_cut(number)
+        return self._guarded(feed.rank, self._take, feed, number, epoch)
 
     def fetch(self, rank: int, requests: Sequence[Request]) -> list[Any]:
         """The samples of each request. The steps in flight stay so."""
@@ -97,6 +80,7 @@ class Window:
 
     def close(self) -> None:
         self._entries.clear()
+        self._cut.clear()
         self._scheduler = self._stager = self._feed = None
         self._stop_workers()
 
@@ -134,6 +118,7 @@ class Window:
             _last_to_change[id(dataset)] = self
         self._scheduler = self.pool.start(rank, self._loans, self._ledger.totals)
         self._owner_pid = os.getpid()
+        self._spans = Spans(self.pool.inline_source)
         parts: list[Scheduler | Stager] = [self._scheduler]
         self._stop_workers = weakref.finalize(self, _close_all, parts, self._owner_pid)
         if self._placement is not None:
@@ -142,16 +127,23 @@ class Window:
 
     def _drop(self) -> None:
         self._entries.clear()
+        self._cut.clear()
         self._feed = None
         if self._scheduler is not None and self._owner_pid == os.getpid():
             self._scheduler.cancel_all()
 
-    def _take(self, scheduler: Scheduler, feed: Feed, number: int, stop: int) -> tuple[StepPlan, Any]:
+    def _take(self, scheduler: Scheduler, feed: Feed, number: int, epoch: int) -> tuple[StepPlan | None, Any]:
         if self._next_number - len(self._entries) != number or (feed is not self._feed and feed != self._feed):
             self._drop()
-            self._feed, self._next_number = feed, number
+            self._next_number = number
+        self._feed, batch_size = feed, feed.batch_size(number)
+        if feed.collate and self._spans.are_possible:
+            self._read_span(scheduler, feed, self._spans.starting_at(number, feed.stop_of(epoch), batch_size), epoch)
+            if self._cut:
+                return None, self._deliver_cut(number)
+        pool = self.pool
+        stop = number + 1 if pool.is_inline else MAX_INT64 if pool.reads_across_epochs else feed.stop_of(epoch)
         scheduler.collect()
-        batch_size = feed.batch_size(number)
         if not self._entries:
             self._fill(scheduler, feed, stop, batch_size)
         head = self._entries[0]
@@ -165,7 +157,6 @@ class Window:
         self._fill(scheduler, feed, stop, batch_size)
         if self._stager is not None and self._entries:
             self._stage_early(self._stager, self._entries[0])
-        assert head.plan is not None
         return head.plan, value
 
     def _fill(self, scheduler: Scheduler, feed: Feed, stop: int, batch_size: int) -> None:
@@ -177,12 +168,26 @@ class Window:
             self._entries.append(_Entry(scheduler.submit(task), plan))
             self._next_number = number + 1
 
+    def _read_span(self, scheduler: Scheduler, feed: Feed, numbers: range, epoch: int) -> None:
+        """If anything is amiss, nothing is kept: a task for each batch will meet it again, at its own step."""
+        keys, sizes = feed.keys(numbers)
+        task = Task(scheduler.next_task_id, numbers.start // feed.micro_batches, epoch, 0, True, keys)
+        done = scheduler.outcome_of(scheduler.submit(task))
+        if not isinstance(done, Done) or done.replacements:
+            self._spans.give_up()
+        elif batches := self._spans.cut(done.parcel.open(), sizes):
+            self._cut = dict(zip(numbers, zip(sizes, batches, strict=True), strict=True))
+
+    def _deliver_cut(self, number: int) -> Any:
+        size, batch = self._cut.pop(number)
+        self._ledger.samples += size
+        return batch if self._stager is None else self._stager.hand_over(self._stager.stage(batch))
+
     def _fetch(self, scheduler: Scheduler, requests: Sequence[Request]) -> list[Any]:
         tickets = [scheduler.submit(request.as_task(scheduler.next_task_id)) for request in requests]
         values = []
         for ticket in tickets:
-            while ticket.outcome is None:
-                scheduler.wait_for(ticket)
+            scheduler.outcome_of(ticket)
             values.append(self._deliver(_Entry(ticket)))
         return values
 

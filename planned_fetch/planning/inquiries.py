@@ -18,6 +18,11 @@ def settings_at(planner: Planner, step: int) -> Settings:
     return planner._timeline.at(step).settings
 
 
+def shares_of_steps(planner: Planner, steps: range, rank: int, world_size: int) -> tuple[Units, Indices]:
+    """A rank's keys in these steps, one after another, and how many each step has."""
+    return planner._timeline.shares(steps, rank, world_size)
+
+
 def units_per_epoch(planner: Planner, step: int) -> int:
     """Those that a whole epoch has under the settings at this step, with any that `drop_last` drops."""
     return planner._timeline.at(step).stream.size

@@ -1,5 +1,6 @@
 """Keyed permutations that are computed per position, in either direction. A stored format."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,22 +27,35 @@ class Permutation:
     key: int
 
     def at(self, positions: Indices) -> Indices:
-        return self._sorted()[positions] if self.size <= _MAX_SORTED_SIZE else self._walk(_forwards, positions)
+        if self.size <= _MAX_SORTED_SIZE:
+            return self._sorted()[positions]
+        if len(positions) >= 2 * math.isqrt(self.size):
+            return self._walk(self._tabulated, positions)
+        return self._walk(lambda values: _forwards(values, *self._grid), positions)
 
     def positions_of(self, values: Indices) -> Indices:
-        return self._sorted().argsort()[values] if self.size <= _MAX_SORTED_SIZE else self._walk(_backwards, values)
+        if self.size <= _MAX_SORTED_SIZE:
+            return self._sorted().argsort()[values]
+        return self._walk(lambda values: _backwards(values, *self._grid), values)
 
     def _sorted(self) -> Indices:
         return np.argsort(extend(self.key, np.arange(self.size, dtype=np.uint64)), kind="stable").astype(np.int64)
 
-    def _walk(self, network: _Network, start: Indices) -> Indices:
+    @functools.cached_property
+    def _grid(self) -> tuple[np.uint64, np.uint64, list[int]]:
         side = _even_above(math.isqrt(self.size - 1))
-        grid = np.uint64(side), np.uint64(-(-self.size // side)), [hash_of(self.key, n) for n in range(_ROUNDS)]
-        values = network(start.astype(np.uint64), *grid)
+        return np.uint64(side), np.uint64(-(-self.size // side)), [hash_of(self.key, n) for n in range(_ROUNDS)]
+
+    @functools.cached_property
+    def _tabulated(self) -> Callable[[Words], Words]:
+        return _forwards_by_table(*self._grid)
+
+    def _walk(self, network: Callable[[Words], Words], start: Indices) -> Indices:
+        values = network(start.astype(np.uint64))
         # Cycle-walking: a value past the end goes through the network again until it lands inside.
         while len(outside := np.flatnonzero(values >= np.uint64(self.size))):
-            values[outside] = network(values[outside], *grid)
-        return values.astype(np.int64)
+            values[outside] = network(values[outside])
+        return values.view(np.int64)
 
 
 @attrs.frozen(eq=False)
@@ -86,6 +100,25 @@ def _forwards(values: Words, height: Any, width: Any, keys: Sequence[Any]) -> Wo
         row, column, height, width = column, shifted, width, height
     scrambled: Words = row * width + column
     return scrambled
+
+
+def _forwards_by_table(height: Any, width: Any, keys: Sequence[Any]) -> Callable[[Words], Words]:
+    """The same network, with each column hashed once. It pays where there are more values than columns."""
+    sides = np.array([height, width] * (len(keys) // 2))
+    hashes = extend(np.array(keys, np.uint64)[:, None], np.arange(sides.max(), dtype=np.uint64))
+    rounds = [(side, (own >> np.uint64(1)) % side) for side, own in zip(sides, hashes, strict=True)]
+
+    def forwards(values: Words) -> Words:
+        row = values // width
+        column = values - row * width
+        for side, shifts in rounds:
+            row += shifts.take(column.view(np.int64))
+            # Below `side` the difference wraps around, and is the larger.
+            row, column = column, np.minimum(row, row - side, out=row)
+        scrambled: Words = row * width + column
+        return scrambled
+
+    return forwards
 
 
 def _backwards(values: Words, height: Any, width: Any, keys: Sequence[Any]) -> Words:

@@ -80,7 +80,7 @@ class Segment:
         return StepPlan(step, epoch, keys, StepTotals(len(positions)))
 
     def shares_from(self, steps: range, rank: int, world_size: int) -> tuple[Units, Indices]:
-        """A rank's keys in as many of the first steps as can be had at once, and the step of each key."""
+        """A rank's keys in as many of the first steps as can be had at once, and how many each step has."""
         batch_size, (epoch, positions) = self.settings.global_batch_size, self._place(steps.start)
         count = 0
         if self._stretch_size and world_size <= batch_size and not (world_size > 1 and self._has_costs):
@@ -90,10 +90,13 @@ class Segment:
             count = min(len(steps), (stop - positions.start) // batch_size)
         if not count:
             keys = self.plan(steps.start).for_rank(rank, world_size).keys._columns()
-            return keys, np.full(len(keys.indices), steps.start)
+            return keys, np.array([len(keys.indices)])
         units = self._units(epoch, slice(positions.start, positions.start + count * batch_size))
-        own = share_of_each(units, batch_size, rank, world_size)
-        return units.take(own), (steps.start + own // batch_size).repeat(np.diff(units.bounds())[own])
+        if world_size > 1:
+            units = units.take(share_of_each(units, batch_size, rank, world_size))
+        if units.opens is None:
+            return units, np.full(count, len(units.indices) // count)
+        return units, np.diff(units.bounds()[:: units.unit_count // count])
 
     def step_of(self, key: SampleKey) -> int | None:
         if (found := self.stream.find(key)) is None:

@@ -55,13 +55,13 @@ class Timeline:
         return range(self.at(step).first_step, next(later, MAX_INT64))
 
     def shares(self, steps: range, rank: int, world_size: int) -> tuple[Units, Indices]:
-        """A rank's keys in at least one step, and the step of each: what the plans have, but many times as fast."""
+        """A rank's keys in at least one step, and how many each has: what the plans have, but many times as fast."""
         found = []
         while steps:
             own = range(steps.start, min(steps.stop, self.steps_around(steps.start).stop))
             found.append(self.at(steps.start).shares_from(own, rank, world_size))
-            steps = range(int(found[-1][1][-1]) + 1, steps.stop)
-        return Units.joined([keys for keys, _ in found]), np.concatenate([numbers for _, numbers in found])
+            steps = steps[len(found[-1][1]) :]
+        return Units.joined([keys for keys, _ in found]), np.concatenate([counts for _, counts in found])
 
     def step_of(self, key: SampleKey) -> int | None:
         for segment, following in zip(self.segments, [*self.segments[1:], None], strict=True):

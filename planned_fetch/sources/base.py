@@ -45,6 +45,11 @@ class Source(Dataset[Any], ABC):
         The keys in `apart` are left uncollated, as a list of the samples' values.
         """
 
+    @property
+    def _is_in_memory(self) -> bool:
+        """Whether every read is a copy from memory, so that the order and size of reads make no difference."""
+        return False
+
     def _cache_need(self, outlook: Outlook) -> float:
         """About how many bytes of `_cache_place` this order uses at once."""
         return 0

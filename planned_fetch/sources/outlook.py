@@ -8,9 +8,10 @@ import attrs
 import numpy as np
 
 from planned_fetch.arguments import MAX_INT64
+from planned_fetch.planning.inquiries import shares_of_steps
 from planned_fetch.planning.keys import Indices
 from planned_fetch.planning.planner import Planner
-from planned_fetch.planning.units import Units
+from planned_fetch.planning.units import Units, as_array
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -63,8 +64,8 @@ class Outlook:
         """The source's indices that these steps read, and the step of each, in ascending order of step."""
         if not steps:
             return np.empty(0, np.int64), np.empty(0, np.int64)
-        keys, numbers = self._planner._timeline.shares(steps, self.rank, self.world_size)
-        indices = self._indices_of(keys)
+        keys, counts = shares_of_steps(self._planner, steps, self.rank, self.world_size)
+        indices, numbers = self._indices_of(keys), as_array(steps).repeat(counts)
         return indices[indices >= 0], numbers[indices >= 0]
 
     def epoch_around(self, step: int) -> range:

@@ -58,7 +58,9 @@ class Job:
                 desk.show(task.id, Stage.EPOCH_HOOKS)
                 self._reader.run_hooks(task.epoch)
             desk.show(task.id, Stage.BULK_READ)
-            self._parts = self._routes(range(task.key_count), task.keys.indices.tolist())
+            # One of our own sources takes the array, and the user's datasets take Python's integers.
+            indices: Any = task.keys.indices if self._reader.is_bare_source else task.keys.indices.tolist()
+            self._parts = self._routes(range(task.key_count), indices)
             self._reader.liaison.announce(task, self._parts)
             return self._parts
         except Exception as error:

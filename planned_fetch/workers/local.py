@@ -11,12 +11,11 @@ from typing import Any
 
 import attrs
 
-from planned_fetch.sources.routing import Style, leaves, style_of
 from planned_fetch.workers.board import Board, Desk
 from planned_fetch.workers.contents import estimated_bytes
 from planned_fetch.workers.crew import Crew, stack_of, work_alone
 from planned_fetch.workers.job import Job
-from planned_fetch.workers.reader import Reader, has_epoch_hooks
+from planned_fetch.workers.reader import Reader, runs_users_code
 from planned_fetch.workers.seeding import GlobalStates, generators_preserved
 from planned_fetch.workers.tasks import Activity, Died, Done, Event, Recipe, Task
 
@@ -45,11 +44,6 @@ def _started_board(threads: int) -> Board:
     return board
 
 
-def _runs_users_code(recipe: Recipe) -> bool:
-    plain_reads = all(style_of(leaf) is Style.SOURCE and leaf._finish is None for leaf in leaves(recipe.dataset))
-    return not plain_reads or has_epoch_hooks(recipe) or (recipe.transform, recipe.collate_fn) != (None, None)
-
-
 class InlineExecutor:
     """Runs a task when it is waited for. Meanwhile `watch` is called from another thread."""
 
@@ -57,7 +51,7 @@ class InlineExecutor:
         self._reader = Reader(recipe)
         self._board = _started_board(1)
         self._desk = self._board.desk(0)
-        self._guard = generators_preserved if _runs_users_code(recipe) else contextlib.nullcontext
+        self._guard = generators_preserved if runs_users_code(recipe) else contextlib.nullcontext
         self._tasks: deque[Task] = deque()
         self._events: list[Event] = []
         self._thread_id: int | None = None
@@ -112,7 +106,7 @@ class ThreadExecutor:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._is_watched = _runs_users_code(recipe)
+        self._is_watched = runs_users_code(recipe)
         self._unstarted: list[Task] | None = []
         self._withheld: list[Event] = []
         self._before_suspicion: GlobalStates | None = None

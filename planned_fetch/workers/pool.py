@@ -6,11 +6,12 @@ from typing import Any
 
 import attrs
 
-from planned_fetch.sources.routing import members
+from planned_fetch.sources.base import Source
+from planned_fetch.sources.routing import leaves, members
 from planned_fetch.workers.loans import Loans
 from planned_fetch.workers.local import InlineExecutor, ThreadExecutor
 from planned_fetch.workers.processes import ProcessExecutor
-from planned_fetch.workers.reader import has_epoch_hooks
+from planned_fetch.workers.reader import has_epoch_hooks, runs_users_code
 from planned_fetch.workers.scheduler import Scheduler, Totals
 from planned_fetch.workers.tasks import Executor, Recipe
 
@@ -41,6 +42,12 @@ class Pool:
     @property
     def is_inline(self) -> bool:
         return self.process_count == 0 and self.recipe.threads == 1
+
+    @property
+    def inline_source(self) -> Source | None:
+        """The source that is read on the trainer's thread, if a batch is no more than its samples."""
+        sources = leaves(self.recipe.dataset)
+        return sources[0] if self.is_inline and len(sources) == 1 and not runs_users_code(self.recipe) else None
 
     @functools.cached_property
     def reads_across_epochs(self) -> bool:

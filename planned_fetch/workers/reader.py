@@ -8,7 +8,7 @@ import torch
 from planned_fetch.planning.inputs.packed import Packed
 from planned_fetch.sources.base import Source
 from planned_fetch.sources.collation import Collator, allocate_private
-from planned_fetch.sources.routing import leaves, members
+from planned_fetch.sources.routing import Style, leaves, members, style_of
 from planned_fetch.workers.liaison import Liaison
 from planned_fetch.workers.seeding import Seeds, rng, seed_all, seed_own, seeds_for_epoch
 from planned_fetch.workers.tasks import Recipe
@@ -16,6 +16,11 @@ from planned_fetch.workers.tasks import Recipe
 
 def has_epoch_hooks(recipe: Recipe) -> bool:
     return bool(recipe.reset_fns or _with_set_epoch(recipe))
+
+
+def runs_users_code(recipe: Recipe) -> bool:
+    plain_reads = all(style_of(leaf) is Style.SOURCE and leaf._finish is None for leaf in leaves(recipe.dataset))
+    return not plain_reads or has_epoch_hooks(recipe) or (recipe.transform, recipe.collate_fn) != (None, None)
 
 
 def _with_set_epoch(recipe: Recipe) -> list[Any]:
@@ -35,6 +40,7 @@ class Reader:
         self.seed: Callable[[Seeds], None] = seed_all if recipe.threads == 1 else seed_own
         self.liaison = Liaison(recipe)
         self.is_packed = any(isinstance(member, Packed) for member in members(recipe.dataset))
+        self.is_bare_source = style_of(recipe.dataset) is Style.SOURCE
         self.has_one_dataset = len(leaves(recipe.dataset)) == 1
         # A table may hold nulls and ragged lists, which are no mistake of the user's.
         self.collate = Collator(keep_irregular=any(isinstance(member, Source) for member in members(recipe.dataset)))

@@ -99,6 +99,11 @@ class Scheduler:
         elif time.monotonic() >= self._wait.next_look:
             self._look_for_stalls()
 
+    def outcome_of(self, ticket: Ticket) -> Done | FetchError:
+        while ticket.outcome is None:
+            self.wait_for(ticket)
+        return ticket.outcome
+
     def has_idle_readers(self) -> bool:
         if self._threads == 1:
             return not all(self._unfinished)

@@ -9,6 +9,7 @@ from scipy import stats
 
 from planned_fetch import Planner
 from planned_fetch.planning.hashing import extend, hash_of
+from planned_fetch.planning.permutation import Permutation
 
 WORDS = st.integers(0, 2**64 - 1)
 SIGNIFICANCE = 1e-4
@@ -84,3 +85,9 @@ def test_seed_and_epoch_are_hashed_not_added(size):
 def test_the_array_hash_is_the_scalar_hash(earlier, value):
     values, state = np.array([value], np.uint64), hash_of(*earlier)
     assert extend(state, values)[0] == extend(np.array([state], np.uint64), values)[0] == hash_of(*earlier, value)
+
+
+@given(size=st.integers(1025, 10**6) | AWKWARD_SIZES, key=WORDS)
+def test_many_positions_at_once_give_what_a_few_give(size, key):
+    permutation, positions = Permutation(size, key), np.arange(max(size - 2100, 0), size)
+    assert np.array_equal(permutation.at(positions)[::70], permutation.at(positions[::70]))

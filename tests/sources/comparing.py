@@ -5,8 +5,6 @@ from unittest import mock
 
 import torch
 
-from planned_fetch.sources.paimon.snapshot import Snapshot
-
 
 def assert_same(found, expected):
     """Equal in value, type, dtype and key order, at every level."""
@@ -41,5 +39,7 @@ def values_of(dataset, column):
 @contextlib.contextmanager
 def decodes():
     """A mock that counts the blocks decoded meanwhile."""
+    from planned_fetch.sources.paimon.snapshot import Snapshot  # The rest of this module needs no pypaimon.
+
     with mock.patch.object(Snapshot, "_decode", autospec=True, side_effect=Snapshot._decode) as decode:
         yield decode

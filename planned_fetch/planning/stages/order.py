@@ -38,11 +38,12 @@ class InOrder:
 class Shuffled:
     size: int
     _chunks: Recent = attrs.field(factory=lambda: Recent(1), init=False)
+    _permutations: Recent = attrs.field(factory=lambda: Recent(1), init=False)
 
     def at(self, key: int, positions: Indices) -> tuple[Indices, None]:
         first = int(positions[0]) // _CHUNK * _CHUNK
         if positions[-1] >= first + _CHUNK:
-            return Permutation(self.size, key).at(positions), None
+            return self._permutations.get(key, Permutation, self.size, key).at(positions), None
         # A few cost as much as a chunk, and each source of a large mixture is asked for a few at a time.
         return self._chunks.get((key, first), self._chunk, key, first)[positions - first], None
 

@@ -22,6 +22,10 @@ class TableSource(Source):
     def _requests_for(self, indices: Indices) -> list[Request]:
         """What reading these samples asks of the table."""
 
+    @property
+    def _is_in_memory(self) -> bool:
+        return self._table.is_in_memory
+
     def _block_sizes(self) -> BlockSizes:
         """From metadata alone, so the decoded sizes are estimates."""
         return block_sizes(self._table.blocks)

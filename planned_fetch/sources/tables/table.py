@@ -49,6 +49,10 @@ class Table:
     def __len__(self) -> int:
         return self.blocks.row_count
 
+    @property
+    def is_in_memory(self) -> bool:
+        return self.blocks.is_whole and self._storage.blob_columns.isdisjoint(self._columns)
+
     def remembered(self, name: str, compute: Callable[[], dict[str, Array]]) -> dict[str, Array]:
         """Small arrays that follow from this table and `name` alone. With a cache directory they are computed once."""
         return self.blocks.remembered(name, compute)
