@@ -11,7 +11,9 @@ from planned_fetch.checkpoint.history import MAX_TEXT_LENGTH, History
 from planned_fetch.identity.description import Description
 
 VERSION = 1
-_KEYS = ("version", "step", "epoch", "seed", "dataset", "plan")
+KEYS = ("version", "step", "epoch", "seed", "dataset", "plan")
+# Where our integrations put the state to resume from, in a trainer's checkpoint. A stored format.
+KEY_IN_TRAINER = "planned_fetch"
 
 
 class CheckpointMismatch(ValueError):
@@ -54,9 +56,9 @@ class Checkpoint:
 
     @classmethod
     def _parse(cls, state: Mapping[Any, Any]) -> "Checkpoint":
-        if missing := [key for key in _KEYS if key not in state]:
+        if missing := [key for key in KEYS if key not in state]:
             raise ValueError(f"it lacks the keys {missing}, and has {list(state)!r:.200}")
-        if unknown := [key for key in state if key not in _KEYS]:
+        if unknown := [key for key in state if key not in KEYS]:
             raise ValueError(f"it has the unknown keys {unknown!r:.200}")
         return cls(
             step=integer_in(state["step"], "step", 0),

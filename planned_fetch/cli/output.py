@@ -12,10 +12,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from planned_fetch.planning.keys import SampleKey
+from planned_fetch.wording import size_text
 
 _MAX_ROWS = 1024
 _MAX_REFUSAL_LENGTH = 1000
-_BYTE_UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB")
 
 
 @attrs.frozen
@@ -57,10 +57,6 @@ class Refusal(click.ClickException):
     def __init__(self, message: str) -> None:
         line = " ".join(message.split())
         super().__init__(printable(line[:_MAX_REFUSAL_LENGTH]) + "..." * (len(line) > _MAX_REFUSAL_LENGTH))
-
-
-def missing_extra(option: str, library: str) -> Refusal:
-    return Refusal(f"{option} needs {library}, from the extra `plots`: pip install 'planned-fetch[plots]'")
 
 
 def printable(text: str) -> str:
@@ -108,8 +104,7 @@ def _text(name: str, value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(_text(name, each) for each in value)
     if isinstance(value, int) and name.endswith("_bytes"):
-        power = min(max(value.bit_length() - 1, 0) // 10, len(_BYTE_UNITS) - 1)
-        return f"{value / 1024**power:.4g} {_BYTE_UNITS[power]}"
+        return size_text(value)
     if isinstance(value, float):
         if name.endswith(("share", "fill")):
             return f"{value:.2%}"

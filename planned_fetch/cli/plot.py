@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from planned_fetch.cli.output import missing_extra, printable
+from planned_fetch.cli.output import printable
+from planned_fetch.wording import needing_extra
 
-try:
+with needing_extra("plots", "--plot"):
     from matplotlib.figure import Figure
-except ImportError as error:
-    raise missing_extra("--plot", "Matplotlib") from error
 
 _MAX_POINTS = 500
 

@@ -9,8 +9,7 @@ from planned_fetch.identity.datasets import describe, is_a
 from planned_fetch.identity.description import split_field_name
 from planned_fetch.loader.resuming import epoch_for
 from planned_fetch.planning.fitting import as_saved
-from planned_fetch.planning.inputs.inventory import sources_of
-from planned_fetch.planning.inputs.packed import Packed
+from planned_fetch.planning.inputs.inventory import is_packed
 from planned_fetch.planning.inquiries import describe_settings
 from planned_fetch.planning.planner import Planner
 
@@ -29,8 +28,7 @@ def missing_inputs(saved: Checkpoint) -> list[str]:
 def rebuilt(saved: Checkpoint, made: Any = None) -> Planner:
     """`made` is what the factory returned. The settings and amendments are always the checkpoint's."""
     dataset, own = dataset_and_planner(made)
-    is_packed = any(isinstance(source, Packed) for source in sources_of(dataset).values())
-    given = ["lengths"] * is_packed + ["blocks"] * (dataset is not None)
+    given = ["lengths"] * is_packed(dataset) + ["blocks"] * (dataset is not None)
     if own is not None:
         planner = as_saved(own, saved)
     elif missing := [name for name in missing_inputs(saved) if name not in given]:
@@ -53,7 +51,7 @@ def dataset_and_planner(made: Any) -> tuple[Any, Planner | None]:
 
 def require_same_dataset(saved: Checkpoint, made: Any) -> None:
     dataset, _ = dataset_and_planner(made)
-    identity = describe(dataset) if dataset is made else made._run.identity
+    identity = describe(dataset) if dataset is made else Checkpoint.from_state(made.state_dict()).dataset
     if differing := saved.dataset.differences(identity):
         listing = "; ".join(
             f"{label_of_field(name)} is {was or 'not set'} in the checkpoint, {now or 'not set'} now"

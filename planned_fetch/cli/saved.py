@@ -7,15 +7,12 @@ from typing import Any
 
 import attrs
 
-from planned_fetch.checkpoint.state import Checkpoint, CheckpointMismatch
+from planned_fetch.checkpoint.state import KEY_IN_TRAINER, KEYS, Checkpoint, CheckpointMismatch
 from planned_fetch.cli.containers import MAX_CONTAINERS, content_of
 from planned_fetch.cli.output import Refusal
 
 _MAX_DEPTH = 32
 _CONTAINERS = (dict, list, tuple)
-_KEYS = ("version", "step", "epoch", "seed", "dataset", "plan")
-# Where our integrations put the state to resume from. Lightning keeps another, which may be ahead of the model.
-_OUR_KEY = "planned_fetch"
 
 _Place = tuple[Any, ...]
 
@@ -29,7 +26,7 @@ class Saved:
     @classmethod
     def read(cls, path: Path, key: str | None) -> "Saved":
         try:
-            key, state = _chosen(list(_candidates(content_of(path, _KEYS))), key)
+            key, state = _chosen(list(_candidates(content_of(path, KEYS))), key)
             checkpoint = Checkpoint.from_state(state)
             # Parsed here, so that a damaged one is refused with the file's name.
             _ = checkpoint.history
@@ -53,7 +50,7 @@ def _candidates(content: Any) -> Iterator[tuple[_Place, dict[str, Any]]]:
             raise ValueError(f"is nested more than {_MAX_DEPTH} levels deep.")
         if len(seen) + len(waiting) > MAX_CONTAINERS:
             raise ValueError("has over 2**20 lists and dicts. Save the loader's state in a file of its own.")
-        if isinstance(value, dict) and len(own := {name: value[name] for name in _KEYS if name in value}) > 3:
+        if isinstance(value, dict) and len(own := {name: value[name] for name in KEYS if name in value}) > 3:
             yield place, own
         members = value.items() if isinstance(value, dict) else enumerate(value)
         inner = (((*place, name), member) for name, member in members if isinstance(member, _CONTAINERS))
@@ -62,13 +59,14 @@ def _candidates(content: Any) -> Iterator[tuple[_Place, dict[str, Any]]]:
 
 def _chosen(candidates: list[tuple[_Place, dict[str, Any]]], key: str | None) -> tuple[str, dict[str, Any]]:
     # A trainer's own settings may have these names too, but hardly all six.
-    candidates = [each for each in candidates if len(each[1]) == len(_KEYS)] or [
+    candidates = [each for each in candidates if len(each[1]) == len(KEYS)] or [
         each for each in candidates if any("=" in own for own in each[1].values() if isinstance(own, str))
     ]
     if not candidates:
-        raise ValueError(f"holds no loader's state, which is a dict with the keys {', '.join(_KEYS)}.")
+        raise ValueError(f"holds no loader's state, which is a dict with the keys {', '.join(KEYS)}.")
     if key is None:
-        candidates = [each for each in candidates if _OUR_KEY in each[0]] or candidates
+        # Lightning keeps another state too, which may be ahead of the model.
+        candidates = [each for each in candidates if KEY_IN_TRAINER in each[0]] or candidates
     states = sorted(((_dotted(place), state) for place, state in candidates), key=lambda each: each[0])
     listing = ", ".join(repr(name) for name, _ in states[:8])
     if not (matching := [each for each in states if key in (None, each[0])]):

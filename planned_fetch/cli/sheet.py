@@ -10,14 +10,13 @@ import attrs
 import numpy as np
 import torch
 
-from planned_fetch.cli.output import Refusal, missing_extra, name_of, printable
+from planned_fetch.cli.output import Refusal, name_of, printable
 from planned_fetch.planning.keys import SampleKey
 from planned_fetch.testing.contents import leaves_of
+from planned_fetch.wording import needing_extra
 
-try:
+with needing_extra("plots", "--sheet"):
     from PIL import Image, ImageDraw, ImageOps
-except ImportError as error:
-    raise missing_extra("--sheet", "Pillow") from error
 
 _MAX_IMAGES = 1024
 _SIDE = 128

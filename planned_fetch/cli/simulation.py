@@ -128,8 +128,11 @@ def _planner(saved: Checkpoint | None, made: Any, world_size: int) -> Planner:
     elif planner is None:
         raise Refusal("There is no plan to simulate. Pass a STATE, or a --factory that returns a loader or a planner.")
     elif world_size > 1 and is_a(made, "planned_fetch", "DataLoader"):
+        from planned_fetch.integrations.harness import Harness
+
         # Its batch size is one rank's, so its steps grow with their number.
-        planner = replanned(planner, global_batch_size=made._step_size * world_size)
+        per_rank = (made.batch_size or 1) * Harness(made).micro_batches
+        planner = replanned(planner, global_batch_size=per_rank * world_size)
     return planner
 
 

@@ -12,11 +12,13 @@ from torch.utils import data
 
 from planned_fetch.cli.output import Refusal, Report
 from planned_fetch.cli.progress import tracked
+from planned_fetch.integrations.harness import Harness
 from planned_fetch.planning.inputs.mixture import Mixture
 from planned_fetch.planning.inputs.packed import Packed
 from planned_fetch.planning.planner import Planner
 from planned_fetch.testing.contents import digests_of
 from planned_fetch.testing.subject import Subject
+from planned_fetch.wording import error_text
 
 _DEFAULT_BATCH_SIZE = 32
 _THREAD_COUNTS = (1, 4, 16, 64)
@@ -61,8 +63,7 @@ class _Bench:
         try:
             return self._ours(trial) if trial.loader == _OURS else self._torchs(trial)
         except Exception as error:
-            first_line = str(error).partition("\n")[0]
-            return attrs.evolve(trial, problem=f"{type(error).__name__}: {first_line}")
+            return attrs.evolve(trial, problem=error_text(error))
 
     def _ours(self, trial: _Trial) -> _Trial:
         with self.subject.loader(
@@ -88,7 +89,7 @@ class _Bench:
         return attrs.evolve(trial, samples_per_s=self._rate(iter(loader)))
 
     def _context(self) -> Any:
-        return self.subject.loader(self.planner)._run.window.pool.context
+        return Harness(self.subject.loader(self.planner)).multiprocessing_context
 
     def _rate(self, batches: Iterator[Any]) -> float:
         # Starting the workers is not timed, nor is the burst of their first batches.

@@ -7,17 +7,15 @@ from typing import Any
 import torch
 
 from planned_fetch.integrations.data_loader import DataLoader
+from planned_fetch.integrations.harness import Harness
+from planned_fetch.integrations.positions import Position, require_whole_steps, state_at
 from planned_fetch.loader.loader import PlannedSampleLoader
-from planned_fetch.loader.ranks import Ranks
-from planned_fetch.planning.inquiries import settings_at
+from planned_fetch.planning.inquiries import units_in_step
+from planned_fetch.wording import needing_extra
 
-try:
+with needing_extra("accelerate", "The Accelerate integration"):
     from accelerate import Accelerator
     from accelerate.utils import concatenate, gather_object, recursively_apply, send_to_device
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        f"The Accelerate integration needs {error.name}: pip install 'planned-fetch[accelerate]'.", name=error.name
-    ) from error
 
 __all__ = ["prepare_loader"]
 
@@ -27,7 +25,16 @@ def prepare_loader(
 ) -> "PreparedLoader":
     """The loader, sharded, on the accelerator's device and part of `save_state` and `load_state`.
 
-    One for `evaluation` is left out of checkpoints, and every pass over it starts from the top.
+    It takes the place of `accelerator.prepare`. Call it before `accelerator.load_state`. From then on,
+    `accelerator.gather_for_metrics` also takes this loader's uneven batches, and drops its fillers.
+
+    Args:
+        accelerator: Its processes share each step, unless the loader was given ranks.
+        loader: A `planned_fetch.DataLoader` or a `PlannedSampleLoader`.
+        evaluation: Whether to leave it out of checkpoints, and start every pass over it from the top.
+
+    Returns:
+        What to iterate in the loader's place. It has all of the loader's attributes.
     """
     prepared = PreparedLoader(accelerator, loader, accelerator.gradient_accumulation_steps, evaluation=evaluation)
     if not evaluation:
@@ -48,13 +55,13 @@ class PreparedLoader:
         self, accelerator: Accelerator, loader: PlannedSampleLoader, accumulated: int, *, evaluation: bool
     ) -> None:
         _require_exact_settings(accelerator, loader, None if evaluation else accumulated)
-        loader._shard(Ranks(rank=accelerator.process_index, world_size=accelerator.num_processes))
-        self.loader = loader
+        self.loader, self._harness = loader, Harness(loader)
+        self._harness.shard(accelerator.process_index, accelerator.num_processes)
         self.end_of_dataloader = False
         self._accelerator = accelerator
         self._is_for_evaluation = evaluation
         # The loader's position before its first batch for an optimizer step, under Accelerate's count of those.
-        self._position_before: dict[int, dict[str, int]] = {}
+        self._position_before: dict[int, Position] = {}
         vars(accelerator)["gather_for_metrics"] = functools.partial(_gather_for_metrics, accelerator)
 
     def __getattr__(self, name: str) -> Any:
@@ -79,11 +86,9 @@ class PreparedLoader:
         accelerator.gradient_state._add_dataloader(self)
         try:
             for batch in loader:
-                plan = loader.last_plan
-                assert plan is not None
                 if accelerator.sync_gradients or self._optimizer_step not in self._position_before:
-                    self._position_before = {self._optimizer_step: {"step": plan.step, "epoch": plan.epoch}}
-                self.end_of_dataloader = loader._run.cursor.is_at_epoch_end
+                    self._position_before = {self._optimizer_step: Position.before_delivered(self._harness)}
+                self.end_of_dataloader = self._harness.is_at_epoch_end
                 if accelerator.device_placement:
                     batch = send_to_device(batch, accelerator.device, non_blocking=accelerator.non_blocking)
                 yield batch
@@ -97,9 +102,8 @@ class PreparedLoader:
             yield from self
 
     def state_dict(self) -> dict[str, Any]:
-        """No checkpoint holds accumulated gradients, so the batches since the last optimizer step come again."""
-        position = {} if self._accelerator.sync_gradients else self._position_before.get(self._optimizer_step, {})
-        return self.loader.state_dict() | position
+        position = None if self._accelerator.sync_gradients else self._position_before.get(self._optimizer_step)
+        return state_at(self._harness, position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.loader.load_state_dict(state)
@@ -117,19 +121,16 @@ def _require_exact_settings(accelerator: Accelerator, loader: PlannedSampleLoade
             f"Expected a planned_fetch.DataLoader or a PlannedSampleLoader, not {type(loader).__qualname__} from "
             f"{type(loader).__module__}. Prepare a planned loader once, and give any other to accelerator.prepare()."
         )
-    micro_batches, ranks = loader._run.micro_batches, loader._run.ranks
-    if accumulated is not None and accumulated % micro_batches:
-        raise ValueError(
-            f"The loader has micro_batches={micro_batches}, but gradient_accumulation_steps is {accumulated}, so "
-            f"the optimizer would step inside a planned step. Set gradient_accumulation_steps={micro_batches}."
-        )
+    harness = Harness(loader)
+    if accumulated is not None:
+        require_whole_steps(harness, accumulated, "gradient_accumulation_steps")
     if accelerator.split_batches and isinstance(loader, DataLoader):
         raise ValueError(
             "split_batches=True makes batch_size global, but that of planned_fetch.DataLoader is for each process. "
             "Use a PlannedSampleLoader, whose planner has a global_batch_size."
         )
     replicas = getattr(accelerator.parallelism_config, "non_data_parallel_size", 1)
-    if replicas > 1 and ranks.replication == 1 and not ranks.are_given:
+    if replicas > 1 and harness.ranks.replication == 1 and not harness.ranks.are_given:
         raise ValueError(
             f"The parallelism_config has groups of {replicas} processes that need the same batches. "
             f"Pass replication={replicas} to the loader."
@@ -142,10 +143,10 @@ def _gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_ob
     prepared = accelerator.gradient_state.active_dataloader
     if not isinstance(prepared, PreparedLoader):
         return stock(input_data)
-    run, plan = prepared.loader._run, prepared.last_plan
-    share, full_size = run.ranks.resolve(), full_batch_size(prepared.loader)
+    harness = Harness(prepared.loader)
+    plan, share, full_size = harness.delivered, harness.ranks.resolve(), harness.full_batch_size
     # Every process must choose alike, so this cannot depend on its own batch.
-    is_even = full_size * share.world_size * run.micro_batches == plan._totals.units
+    is_even = full_size * share.world_size * harness.micro_batches == units_in_step(plan)
     if is_even and share.world_size == accelerator.num_processes:
         return stock(input_data)
 
@@ -157,23 +158,13 @@ def _gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_ob
     are_objects = use_gather_object or not _has_only_tensors(input_data)
     own = input_data if are_objects else recursively_apply(trimmed, input_data)
     # Replicas count once. The loader's own rank will not do: over data that is already divided, each has rank 0.
-    owner = share.rank if share.world_size > 1 else accelerator.process_index // run.ranks.replication
+    owner = share.rank if share.world_size > 1 else accelerator.process_index // harness.ranks.replication
     parts = list(dict(gather_object([] if any(plan.padding) else [(owner, own)])).values())
     if not parts:
         return [] if are_objects else recursively_apply(lambda tensor: tensor[:0].to(accelerator.device), own)
     if not are_objects:
         return send_to_device(concatenate(parts), accelerator.device)
     return own if accelerator.num_processes == 1 else [entry for part in parts for entry in part]
-
-
-def full_batch_size(loader: PlannedSampleLoader) -> int:
-    """The size of the largest batch that any rank gets from a full step."""
-    run = loader._run
-    step = run.cursor.step if run.last_plan is None else run.last_plan.step
-    return -(
-        -settings_at(run.required_planner(), step).global_batch_size
-        // (run.ranks.resolve().world_size * run.micro_batches)
-    )
 
 
 def _has_only_tensors(value: Any) -> bool:

@@ -13,7 +13,6 @@ from planned_fetch.arguments import MAX_INT64, integer_in
 from planned_fetch.checkpoint.state import Checkpoint, CheckpointMismatch
 from planned_fetch.identity.datasets import length_of
 from planned_fetch.integrations.distributed import draw_seed
-from planned_fetch.integrations.epochs import amended_steps
 from planned_fetch.integrations.samplers import AlsoSetsEpoch, Translation, translate
 from planned_fetch.loader.loader import PlannedSampleLoader
 from planned_fetch.loader.meeting import can_meet, hear_leader
@@ -21,7 +20,7 @@ from planned_fetch.loader.options import pack_collator
 from planned_fetch.loader.ranks import Ranks, whole_job
 from planned_fetch.planning.fitting import replanned
 from planned_fetch.planning.inputs.blocks import BlockShuffle
-from planned_fetch.planning.inquiries import settings_at
+from planned_fetch.planning.inquiries import amended_steps, settings_at
 from planned_fetch.planning.planner import Planner
 
 _Sample = TypeVar("_Sample", covariant=True)
@@ -174,12 +173,16 @@ class DataLoader(PlannedSampleLoader, Generic[_Sample]):
             raise CheckpointMismatch(f"{error}\n{self._remedy_without_planner()}") from None
         self._run.seed_is_free = False
 
+    @property
+    def _batch_factors(self) -> str:
+        return f"{self.batch_size or 1} * {self._run.micro_batches} * {self._run.ranks.resolve().world_size}"
+
     def _remedy_without_planner(self) -> str:
-        factors = f"{self.batch_size or 1} * {self._run.micro_batches} * {self._run.ranks.resolve().world_size}"
         return (
             "A DataLoader makes its own planner from its arguments, with a global_batch_size of batch_size * "
-            f'micro_batches * ranks, now {factors}. With on_mismatch="amend" it takes over a checkpoint\'s amendments '
-            "and goes on at its own batch size. To call amend() yourself, use a PlannedSampleLoader."
+            f'micro_batches * ranks, now {self._batch_factors}. With on_mismatch="amend" it takes over a '
+            "checkpoint's amendments and goes on at its own batch size. To call amend() yourself, use a "
+            "PlannedSampleLoader."
         )
 
     def _shard(self, ranks: Ranks) -> None:
@@ -187,7 +190,7 @@ class DataLoader(PlannedSampleLoader, Generic[_Sample]):
         global_batch_size = self._step_size * self._run.ranks.resolve().world_size
         planner = self._run.required_planner()
         if settings_at(planner, MAX_INT64).global_batch_size != global_batch_size:
-            if amended_steps(self):
+            if amended_steps(planner):
                 raise RuntimeError("The loader was sharded after its position was restored. Shard it first.")
             self._run.replan(replanned(planner, global_batch_size=global_batch_size))
         self._awaits_ranks = False

@@ -8,6 +8,7 @@ import torch
 from planned_fetch.arguments import number_in
 from planned_fetch.loader.meeting import can_meet, meet
 from planned_fetch.loader.ranks import as_process_group, peers_in
+from planned_fetch.wording import needing_extra
 
 _Value = TypeVar("_Value")
 
@@ -21,7 +22,13 @@ def draw_seed(generator: torch.Generator | None) -> int:
 def shared_seed(
     generator: torch.Generator | None = None, *, process_group: Any = None, agreement_timeout: float | None = None
 ) -> int:
-    """A seed for a `Planner`, drawn from `generator` or torch's global one. Every rank gets the first rank's."""
+    """A random seed for a `Planner`. Every rank calls it, and gets the first rank's.
+
+    Args:
+        generator: What to draw it from. By default, torch's global generator.
+        process_group: The ranks that share it, as a group or a dimension of a `DeviceMesh`. By default, the whole job.
+        agreement_timeout: The seconds to wait for them. By default the process group's timeout, up to 300.
+    """
     # Every rank draws, so that generators that were in step stay so.
     seed = draw_seed(generator)
     return _first_ranks("share a seed", lambda: seed, process_group, agreement_timeout)
@@ -30,9 +37,18 @@ def shared_seed(
 def shared_snapshot(table: Any, *, process_group: Any = None, agreement_timeout: float | None = None) -> dict[str, int]:
     """Keywords that open one snapshot on every rank, even while a writer is committing.
 
-    Use it as in `PaimonRows(table, **(snapshot_of(saved) or shared_snapshot(table)))`.
+    Every rank calls it, as in `PaimonRows(table, **(snapshot_of(saved) or shared_snapshot(table)))`.
+
+    Args:
+        table: A pypaimon table, plain or multimodal.
+        process_group: The ranks that share it, as a group or a dimension of a `DeviceMesh`. By default, the whole job.
+        agreement_timeout: The seconds to wait for them. By default the process group's timeout, up to 300.
+
+    Returns:
+        The `snapshot_id` and `schema_id` that the first rank's table reads now.
     """
-    from planned_fetch.sources.paimon import library, pinning
+    with needing_extra("paimon", "Reading Paimon tables"):
+        from planned_fetch.sources.paimon import library, pinning
 
     def current() -> dict[str, int]:
         snapshot, schema = pinning.resolve(library.plain_table(table), None, None, None)

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from planned_fetch.integrations.epochs import units_in
+from planned_fetch.integrations.harness import Harness
 from planned_fetch.loader.loader import PlannedSampleLoader
-from planned_fetch.loader.ranks import has_process_group
+from planned_fetch.loader.ranks import Ranks, has_process_group
+from planned_fetch.planning.inquiries import columns_of
 from planned_fetch.planning.keys import Indices
 from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.units import Units
@@ -19,11 +20,19 @@ from planned_fetch.planning.units import Units
 def gather_results(loader: PlannedSampleLoader, results: Iterable[tuple[StepPlan, Any]]) -> Any:
     """Every rank's results on every rank, in dataset order, without fillers or replicas.
 
-    `results` has a pair for each batch: `loader.last_plan`, and a tensor, array or list with one entry for each
-    of its keys, or a dict or tuple of those. Tensors come back on the CPU.
+    Every rank calls it, after the pass. It warns if the results are those of less than an epoch.
+
+    Args:
+        loader: The loader that was iterated.
+        results: A pair for each batch: `loader.last_plan`, and a tensor, array or list with one entry for each
+            of its keys, or a dict or tuple of those.
+
+    Returns:
+        The same structure, with an entry for each sample. Tensors are on the CPU.
     """
-    own = [(plan.keys._columns(), _checked(value, plan)) for plan, value in results if not any(plan.padding)]
-    batches = [batch for each in _from_all_ranks(loader, own) for batch in each]
+    harness = Harness(loader)
+    own = [(columns_of(plan), _checked(value, plan)) for plan, value in results if not any(plan.padding)]
+    batches = [batch for each in _from_all_ranks(harness.ranks, own) for batch in each]
     if not batches:
         raise ValueError("No rank has any result to gather.")
     columns, values = zip(*batches, strict=True)
@@ -31,16 +40,15 @@ def gather_results(loader: PlannedSampleLoader, results: Iterable[tuple[StepPlan
     sources = None if keys.sources is None else np.unique(keys.sources, return_inverse=True)[1]
     fields = [field for field in (sources, keys.indices, keys.draws, keys.pieces) if field is not None]
     order = np.unique(np.stack(fields, axis=1), axis=0, return_index=True)[1]
-    epoch = loader._run.required_planner().plan(max(loader.step - 1, 0)).epoch
+    epoch = harness.planner.plan(max(loader.step - 1, 0)).epoch
     found = len(order) if keys.opens is None else np.count_nonzero(keys.opens[order])
-    if found < (expected := units_in(loader, epoch)):
+    if found < (expected := harness.units_in(epoch)):
         units = "samples" if keys.opens is None else "packs"
         warnings.warn(f"The results are those of only {found} of an epoch's {expected} {units}.", stacklevel=2)
     return _joined(list(values), order)
 
 
-def _from_all_ranks(loader: PlannedSampleLoader, own: list[Any]) -> list[list[Any]]:
-    ranks = loader._run.ranks
+def _from_all_ranks(ranks: Ranks, own: list[Any]) -> list[list[Any]]:
     if ranks.resolve().world_size == 1:
         return [own]
     if not has_process_group():

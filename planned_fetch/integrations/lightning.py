@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from planned_fetch.checkpoint.state import CheckpointMismatch
-from planned_fetch.integrations.epochs import amended_steps, batches_delivered_in, batches_in, steps_of
+from planned_fetch.checkpoint.state import KEY_IN_TRAINER, CheckpointMismatch
+from planned_fetch.integrations.harness import Harness
+from planned_fetch.integrations.positions import Position, require_whole_steps, state_at
 from planned_fetch.loader.loader import PlannedSampleLoader
-from planned_fetch.loader.ranks import Ranks
+from planned_fetch.planning.inquiries import amended_steps
+from planned_fetch.wording import needing_extra
 
-try:
+with needing_extra("lightning", "The Lightning integration"):
     from lightning.pytorch import Callback, LightningModule, Trainer
 
     from planned_fetch.integrations.lightning_counters import (
@@ -19,25 +21,21 @@ try:
         set_counters,
         set_epoch_length,
     )
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        f"The Lightning integration needs {error.name}: pip install 'planned-fetch[lightning]'.", name=error.name
-    ) from error
 
 __all__ = ["PlannedLoading"]
-
-_CHECKPOINT_KEY = "planned_fetch"
 
 
 class PlannedLoading(Callback):
     """Shards the trainer's planned loaders, and resumes training after the last optimizer step of a checkpoint.
+
+    Pass it as `Trainer(callbacks=[PlannedLoading()])`. It takes no arguments.
 
     Lightning's counters depend on the hook that saved them, and after some hooks they skip or repeat batches.
     So the loader's position is what counts, and the counters are set from it.
     """
 
     def __init__(self) -> None:
-        self._loader: PlannedSampleLoader | None = None
+        self._harness: Harness | None = None
         # The batch most recently begun, or else the first to come.
         self._place = Place(0, 0, 0)
         # The first batch of this epoch, or the one that it was resumed at.
@@ -52,11 +50,11 @@ class PlannedLoading(Callback):
         vars(strategy)["process_dataloader"] = functools.partial(_sharded, trainer, process)
         if stage == "fit":
             vars(fit_loop)["setup_data"] = functools.partial(self._set_up_epoch, trainer)
-            self._loader, self._saved = None, None
+            self._harness, self._saved = None, None
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        assert self._loader is not None
-        if (delivered := batches_delivered_in(self._loader, trainer.current_epoch)) != batch_idx + 1:
+        assert self._harness is not None
+        if (delivered := self._harness.batches_delivered_in(trainer.current_epoch)) != batch_idx + 1:
             raise RuntimeError(
                 f"Lightning has counted {batch_idx + 1} batches of this epoch, but the loader has delivered "
                 f"{delivered}, so samples would be skipped or repeated. Let only Lightning iterate and move the "
@@ -66,15 +64,15 @@ class PlannedLoading(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._saved is not None:
-            checkpoint[_CHECKPOINT_KEY] = self._saved
-        elif self._loader is not None:
-            place = self._first_untrained(trainer, self._loader)
-            checkpoint[_CHECKPOINT_KEY] = {"loader": _state_at(self._loader, place), "total_batches": place.total}
+            checkpoint[KEY_IN_TRAINER] = self._saved
+        elif self._harness is not None:
+            place = self._first_untrained(trainer, self._harness)
+            checkpoint[KEY_IN_TRAINER] = {"loader": _state_at(self._harness, place), "total_batches": place.total}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":
             return
-        self._saved = checkpoint.get(_CHECKPOINT_KEY)
+        self._saved = checkpoint.get(KEY_IN_TRAINER)
         if self._saved is None and checkpoint.get("global_step"):
             raise CheckpointMismatch(
                 "The checkpoint was saved without PlannedLoading, so it does not say which samples were trained on. "
@@ -110,27 +108,28 @@ class PlannedLoading(Callback):
         if loader is None or trainer._checkpoint_connector._loaded_checkpoint:
             return
         _require_exact_settings(trainer, loader)
+        harness = Harness(loader)
         if self._saved is not None:
             loader.load_state_dict(self._saved["loader"])
-            batch = batches_delivered_in(loader, loader.epoch)
+            batch = harness.batches_delivered_in(loader.epoch)
             set_counters(trainer, Place(loader.epoch, batch, self._saved["total_batches"]))
-        elif self._loader not in (None, loader) and loader._run.amends_to_fit:
+        elif self._harness and self._harness.loader is not loader and harness.amends_to_fit:
             # A reloaded loader knows nothing of the amendments that the one before it made.
-            loader.load_state_dict(_state_at(self._loader, next_place(trainer)))
-        self._loader, self._saved = loader, None
+            loader.load_state_dict(_state_at(self._harness, next_place(trainer)))
+        self._harness, self._saved = harness, None
         self._start = self._place = next_place(trainer)
         loader.set_epoch(self._place.epoch)
         set_epoch_length(trainer, len(loader))
 
-    def _first_untrained(self, trainer: Trainer, loader: PlannedSampleLoader) -> Place:
-        """No checkpoint holds accumulated gradients, so the batches since the last optimizer step come again."""
+    def _first_untrained(self, trainer: Trainer, harness: Harness) -> Place:
+        """The first batch after the last optimizer step."""
         place, total = self._place, batches_processed(trainer)
         done = place.batch + total - place.total
         # `is_last_batch` is true from the moment that batch is fetched until the next epoch is under way.
-        is_all_trained = done > place.batch and batches_delivered_in(loader, place.epoch) == done
-        if done == batches_in(loader, place.epoch) or (trainer.is_last_batch and is_all_trained):
+        is_all_trained = done > place.batch and harness.batches_delivered_in(place.epoch) == done
+        if done == harness.batches_in(place.epoch) or (trainer.is_last_batch and is_all_trained):
             return Place(place.epoch + 1, 0, total)
-        accumulated = max(trainer.accumulate_grad_batches, loader._run.micro_batches)
+        accumulated = max(trainer.accumulate_grad_batches, harness.micro_batches)
         unapplied = min(done % accumulated, done - self._start.batch)
         return Place(place.epoch, done - unapplied, total - unapplied)
 
@@ -138,10 +137,11 @@ class PlannedLoading(Callback):
 def _sharded(trainer: Trainer, stock: Callable[[Any], Any], loader: Any) -> Any:
     if not isinstance(loader, PlannedSampleLoader):
         return stock(loader)
+    harness = Harness(loader)
     if trainer._accelerator_connector.use_distributed_sampler:
         ranks = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-        loader._shard(Ranks(rank=ranks["rank"], world_size=ranks["num_replicas"]))
-    if not trainer.training and (any(amended_steps(loader)) or batches_in(loader, 0) != batches_in(loader, 1)):
+        harness.shard(ranks["rank"], ranks["num_replicas"])
+    if not trainer.training and (any(amended_steps(harness.planner)) or harness.batches_in(0) != harness.batches_in(1)):
         raise ValueError(
             "Lightning takes an evaluation loader's length once, but amendments can give this one's epochs "
             "different lengths. Evaluate with a planner that has none, over a Subset if need be."
@@ -149,9 +149,8 @@ def _sharded(trainer: Trainer, stock: Callable[[Any], Any], loader: Any) -> Any:
     return stock(loader)
 
 
-def _state_at(loader: PlannedSampleLoader, place: Place) -> dict[str, Any]:
-    step = steps_of(loader, place.epoch).start + place.batch // loader._run.micro_batches
-    return loader.state_dict() | {"step": step, "epoch": place.epoch}
+def _state_at(harness: Harness, place: Place) -> dict[str, Any]:
+    return state_at(harness, Position.before(harness, place.epoch, place.batch))
 
 
 def _require_exact_settings(trainer: Trainer, loader: Any) -> None:
@@ -160,13 +159,10 @@ def _require_exact_settings(trainer: Trainer, loader: Any) -> None:
             f"PlannedLoading trains on one planned_fetch loader, not on {type(loader)}. "
             "Use planned_fetch.DataLoader, and join several datasets with Mixture or ConcatDataset."
         )
-    micro_batches, accumulated = loader._run.micro_batches, trainer.accumulate_grad_batches
-    if trainer.lightning_module.automatic_optimization and accumulated % micro_batches:
-        raise ValueError(
-            f"The loader has micro_batches={micro_batches}, but accumulate_grad_batches is {accumulated}, so the "
-            f"optimizer would step inside a planned step. Pass Trainer(accumulate_grad_batches={micro_batches})."
-        )
-    if trainer.reload_dataloaders_every_n_epochs and loader._run.seed_is_free:  # type: ignore[attr-defined]
+    harness = Harness(loader)
+    if trainer.lightning_module.automatic_optimization:
+        require_whole_steps(harness, trainer.accumulate_grad_batches, "accumulate_grad_batches")
+    if trainer.reload_dataloaders_every_n_epochs and harness.has_drawn_its_seed:  # type: ignore[attr-defined]
         raise ValueError(
             "With reload_dataloaders_every_n_epochs, each new DataLoader would draw a seed that a resumed run "
             "cannot draw again. Pass seed= to it."

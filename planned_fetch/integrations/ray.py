@@ -2,15 +2,12 @@
 
 from typing import TypeVar
 
+from planned_fetch.integrations.harness import Harness
 from planned_fetch.loader.loader import PlannedSampleLoader
-from planned_fetch.loader.ranks import Ranks
+from planned_fetch.wording import needing_extra
 
-try:
+with needing_extra("ray", "The Ray Train integration"):
     import ray.train
-except ImportError as error:
-    raise ImportError(
-        "This integration needs Ray Train, from the extra `ray`: pip install 'planned-fetch[ray]'", name="ray"
-    ) from error
 
 __all__ = ["prepare_loader"]
 
@@ -21,6 +18,12 @@ def prepare_loader(loader: _Loader) -> _Loader:
     """Shard a loader among the training workers, unless it was given ranks. Call it before `load_state_dict`.
 
     It takes the place of Ray's `prepare_data_loader`, which rebuilds a loader or reads a batch ahead of the trainer.
+
+    Args:
+        loader: A `planned_fetch.DataLoader` or a `PlannedSampleLoader`, made inside the training function.
+
+    Returns:
+        The same loader.
     """
     if not isinstance(loader, PlannedSampleLoader):
         raise TypeError(
@@ -28,5 +31,5 @@ def prepare_loader(loader: _Loader) -> _Loader:
             "Use planned_fetch.DataLoader, or give this one to Ray's prepare_data_loader."
         )
     context = ray.train.get_context()
-    loader._shard(Ranks(rank=context.get_world_rank(), world_size=context.get_world_size()))
+    Harness(loader).shard(context.get_world_rank(), context.get_world_size())
     return loader

@@ -10,42 +10,43 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import IterableDataset
 
-from planned_fetch.checkpoint.state import CheckpointMismatch
-from planned_fetch.integrations.epochs import Updates, batches_delivered_in, batches_in, steps_of
-from planned_fetch.loader.loader import PlannedSampleLoader
+from planned_fetch.checkpoint.state import KEY_IN_TRAINER, CheckpointMismatch
+from planned_fetch.integrations.harness import Harness
+from planned_fetch.integrations.positions import Position, state_at
+from planned_fetch.integrations.transformers_updates import Updates
 from planned_fetch.loader.options import is_chosen
 from planned_fetch.planning.plan import StepPlan
+from planned_fetch.wording import needing_extra
 
-try:
+with needing_extra("transformers", "The Transformers integration"):
     from transformers import Trainer, TrainerState
     from transformers.trainer import TRAINER_STATE_NAME
 
     from planned_fetch.integrations.accelerate import PreparedLoader
     from planned_fetch.integrations.transformers_loaders import prepared_loader
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        f"The Transformers integration needs {error.name}: pip install 'planned-fetch[transformers]'.", name=error.name
-    ) from error
 
 __all__ = ["PlannedTrainer"]
 
-_STATE_KEY = "planned_fetch"
 _IGNORED_LABEL = -100
 
 
 class PlannedTrainer(Trainer):
     """A `Trainer` whose datasets are read by planned loaders. A ready loader may stand in for any dataset.
 
-    With `on_mismatch="amend"`, it goes on from a checkpoint of another global batch size or other weights.
     To combine it with another subclass, put it first: `class Mine(PlannedTrainer, Seq2SeqTrainer)`.
+
+    Args:
+        *arguments: Those of `transformers.Trainer`.
+        on_mismatch: With `"amend"`, it goes on from a checkpoint of another global batch size or other weights.
+        **keywords: Those of `transformers.Trainer`.
     """
 
-    _loader: PlannedSampleLoader
+    _harness: Harness
     # `Trainer` takes all the batches of an optimizer step before it trains on any.
     _untrained: tuple[tuple[Any, StepPlan], ...] = ()
     # The loader's position before and after it gave those batches, under the `global_step` that each belongs to.
     # The loader itself may have moved since, if a callback or an evaluation has iterated it.
-    _positions: dict[int, dict[str, int]]
+    _positions: dict[int, Position]
     _checkpoint: str | None = None
     # The epoch that a resumed run begins with, and the batches of it that are done.
     _resumed_at: tuple[int, int] | None = None
@@ -79,15 +80,15 @@ class PlannedTrainer(Trainer):
             )
         if self.get_sp_size() > 1:
             raise ValueError("Sequence parallelism divides batches behind the loader's back. Use the stock Trainer.")
-        self._loader, self._positions = dataloader.loader, {}
+        self._harness, self._positions = Harness(dataloader.loader), {}
         # Restored here already, since a checkpoint's amendments decide how long the run is.
         global_step = self._restore()
         self._resumed_at = None if global_step is None else self._position_between_updates()
         epoch, batches = self._resumed_at or (0, 0)
-        updates = Updates(self._loader, args.gradient_accumulation_steps)
+        updates = Updates(self._harness, args.gradient_accumulation_steps)
         # Not 0 if epochs were cut short, or if the accumulation spanned another number of planned steps.
         lead = (global_step or 0) - updates.in_first(epoch) - batches // args.gradient_accumulation_steps
-        examples, batch_size = len(self._loader.dataset), self.get_total_train_batch_size(args)
+        examples, batch_size = len(self._harness.loader.dataset), self.get_total_train_batch_size(args)
         if args.max_steps > 0:
             max_steps = args.max_steps
             epochs, samples = updates.epochs_for(max_steps - lead), max_steps * batch_size
@@ -102,20 +103,21 @@ class PlannedTrainer(Trainer):
             return None
         state = TrainerState.load_from_json(str(Path(self._checkpoint, TRAINER_STATE_NAME)))
         stored: Any = state.stateful_callbacks
-        if _STATE_KEY not in stored:
+        if KEY_IN_TRAINER not in stored:
             if not state.global_step:
                 return None
             raise CheckpointMismatch(
                 "The checkpoint was not saved by PlannedTrainer, so it does not say which samples were trained on. "
                 "Set ignore_data_skip=True to begin its epoch again."
             )
-        self._loader._run.amends_to_fit |= self._amends_to_fit
-        self._loader.load_state_dict(stored[_STATE_KEY])
+        if self._amends_to_fit:
+            self._harness.amend_to_fit()
+        self._harness.loader.load_state_dict(stored[KEY_IN_TRAINER])
         return int(state.global_step)
 
     def _position_between_updates(self) -> tuple[int, int]:
-        epoch = self._loader._run.required_planner().plan(self._loader.step).epoch
-        batches = batches_delivered_in(self._loader, epoch)
+        epoch = self._harness.planner.plan(self._harness.loader.step).epoch
+        batches = self._harness.batches_delivered_in(epoch)
         if batches % self.args.gradient_accumulation_steps:
             raise CheckpointMismatch(
                 f"The checkpoint is {batches} batches into its epoch, which is inside an optimizer step of "
@@ -128,8 +130,8 @@ class PlannedTrainer(Trainer):
         return self._resumed_at or counted
 
     def _run_epoch(self, *, epoch: int, **keywords: Any) -> None:  # type: ignore[override]
-        if batches := batches_in(self._loader, epoch):
-            updates = Updates(self._loader, self.args.gradient_accumulation_steps).in_epoch(epoch)
+        if batches := self._harness.batches_in(epoch):
+            updates = Updates(self._harness, self.args.gradient_accumulation_steps).in_epoch(epoch)
             lengths = {"steps_in_epoch": batches, "num_update_steps_per_epoch": updates}
             super()._run_epoch(epoch=epoch, **keywords | lengths)  # type: ignore[no-untyped-call]
         else:
@@ -139,13 +141,12 @@ class PlannedTrainer(Trainer):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         # A signal can save while batches are taken but not yet applied, before `global_step` has moved on.
-        position = self._positions.get(self.state.global_step, {})
+        position = self._positions.get(self.state.global_step)
         if self.control.should_epoch_stop and position:
-            epoch = position["epoch"] + 1
-            position = {"step": steps_of(self._loader, epoch).start, "epoch": epoch}
+            position = Position.before(self._harness, position.epoch + 1, 0)
         # The one place in trainer_state.json that takes a key of ours.
         stored: Any = self.state.stateful_callbacks
-        stored[_STATE_KEY] = self._loader.state_dict() | position
+        stored[KEY_IN_TRAINER] = state_at(self._harness, position)
         super()._save_checkpoint(model, trial)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -153,15 +154,13 @@ class PlannedTrainer(Trainer):
         return dataloader
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
-        loader = self._loader
-        global_step = self.state.global_step
-        self._positions = {global_step: {"step": loader.step, "epoch": loader.epoch}}
+        harness, global_step = self._harness, self.state.global_step
+        self._positions = {global_step: Position.of(harness)}
         self._untrained = ()
 
         def noted(batch: Any) -> Any:
-            assert loader.last_plan is not None
-            self._untrained += ((batch, loader.last_plan),)
-            self._positions[global_step + 1] = {"step": loader.step, "epoch": loader.last_plan.epoch}
+            self._untrained += ((batch, harness.delivered),)
+            self._positions[global_step + 1] = Position.after_delivered(harness)
             return batch
 
         return super().get_batch_samples(map(noted, epoch_iterator), num_batches, device)

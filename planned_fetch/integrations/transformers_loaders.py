@@ -6,23 +6,22 @@ from typing import Any
 import attrs
 from transformers import DataCollatorWithPadding, PreTrainedConfig, Trainer, default_data_collator
 
-from planned_fetch.integrations.accelerate import PreparedLoader, full_batch_size
+from planned_fetch.integrations.accelerate import PreparedLoader
 from planned_fetch.integrations.data_loader import DataLoader
+from planned_fetch.integrations.harness import Harness
 from planned_fetch.loader.loader import PlannedSampleLoader
 from planned_fetch.loader.options import pack_collator
-from planned_fetch.planning.inputs.inventory import sources_of
-from planned_fetch.planning.inputs.packed import Packed
+from planned_fetch.planning.inputs.inventory import is_packed
 from planned_fetch.sources.packs import PackCollator
 
 
 class _MadeByTrainer(DataLoader[Any]):
     def _remedy_without_planner(self) -> str:
-        factors = f"{self.batch_size} * {self._run.micro_batches} * {self._run.ranks.resolve().world_size}"
         return (
             "PlannedTrainer makes its own planner, from data_seed, train_sampling_strategy and dataloader_drop_last, "
             "with a global_batch_size of per_device_train_batch_size * gradient_accumulation_steps * devices, now "
-            f'{factors}. PlannedTrainer(..., on_mismatch="amend") takes over a checkpoint\'s amendments and goes on at '
-            "its own batch size. To call amend() yourself, pass a PlannedSampleLoader as train_dataset."
+            f'{self._batch_factors}. PlannedTrainer(..., on_mismatch="amend") takes over a checkpoint\'s amendments '
+            "and goes on at its own batch size. To call amend() yourself, pass a PlannedSampleLoader as train_dataset."
         )
 
 
@@ -33,12 +32,13 @@ def prepared_loader(
     loader = dataset if is_ready else _loader_for(trainer, dataset, description, batch_size, is_training)
     accumulated = trainer.args.gradient_accumulation_steps
     prepared = PreparedLoader(trainer.accelerator, loader, accumulated, evaluation=not is_training)
-    if not is_training and (found := full_batch_size(loader)) != batch_size:
+    harness = Harness(loader)
+    if not is_training and (found := harness.full_batch_size) != batch_size:
         raise ValueError(
             f"The evaluation loader's batches have {found} samples, but Trainer weighs their losses as if they "
             f"had {batch_size}. Set per_device_eval_batch_size={found}."
         )
-    if isinstance(collator := loader._run.recipe.collate_fn, PackCollator):
+    if isinstance(collator := harness.sample_options["collate_fn"], PackCollator):
         _require_samples_kept_apart(trainer, collator)
     return prepared
 
@@ -47,7 +47,7 @@ def _loader_for(
     trainer: Trainer, dataset: Any, description: str, batch_size: int, is_training: bool
 ) -> DataLoader[Any]:
     args, collate_fn = trainer.args, trainer.data_collator
-    if any(isinstance(source, Packed) for source in sources_of(dataset).values()):
+    if is_packed(dataset):
         collate_fn = _collator_of_packs(trainer, dataset)
     elif _is_hugging_face_dataset(dataset):
         dataset = trainer._remove_unused_columns(dataset, description=description)

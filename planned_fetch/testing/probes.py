@@ -10,6 +10,7 @@ from planned_fetch.checkpoint.state import CheckpointMismatch
 from planned_fetch.testing.readings import Reading, can_travel, read, read_in_new_process, read_on, small_loader
 from planned_fetch.testing.subject import Subject
 from planned_fetch.testing.suspects import Snapshot, unpicklable_in
+from planned_fetch.wording import error_text
 from planned_fetch.workers.errors import FetchError
 
 _USE_OUR_GENERATOR = "Draw from planned_fetch.rng(), or from the global generators of random, NumPy or torch."
@@ -34,7 +35,7 @@ def examined(factory: Callable[[], Any], step_count: int) -> list[Finding]:
         try:
             run = _FirstRun.of(factory, subject, step_count)
         except FetchError as error:
-            return [*findings, Finding("reading", False, _described(error))]
+            return [*findings, Finding("reading", False, error_text(error))]
         probes = {"made again": run.made_again, "resume": run.resumed, "read twice": run.read_twice}
         probes |= {"workers": run.with_workers, "new process": run.in_new_process}
         is_comparable = True
@@ -53,13 +54,8 @@ def _finding(name: str, problem: Callable[[], str | None]) -> Finding:
     try:
         detail = problem()
     except (RuntimeError, TypeError, ValueError) as error:
-        detail = _described(error)
+        detail = error_text(error)
     return Finding(name, detail is None, detail)
-
-
-def _described(error: Exception) -> str:
-    first_line = str(error).partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"
 
 
 def _users_objects(subject: Subject) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import attrs
 from planned_fetch.arguments import MAX_INT64
 from planned_fetch.identity.datasets import describe
 from planned_fetch.identity.description import Description
+from planned_fetch.integrations.harness import Harness
 from planned_fetch.loader.loader import PlannedSampleLoader
 from planned_fetch.loader.options import readable_length
 from planned_fetch.planning.fitting import at_one_batch_size
@@ -32,25 +33,16 @@ class Subject:
         if not isinstance(made, PlannedSampleLoader):
             readable_length(made, None)
             return cls(dataset=made, identity=describe(made))
-        run, window = made._run, made._run.window
-        options = {
-            "transform": run.recipe.transform,
-            "collate_fn": run.recipe.collate_fn,
-            "worker_init_fn": run.recipe.init_fn,
-            "worker_reset_fn": run.recipe.reset_fns,
-            "io_retries": run.recipe.io_retries,
-            "on_error": "replace" if run.recipe.replaces_errors else "raise",
-            "max_replaced_rate": 1,
-            "multiprocessing_context": window.pool.context,
-        }
+        harness = Harness(made)
         return cls(
             dataset=made.dataset,
-            identity=run.identity,
+            identity=harness.identity,
             planner=made.planner,
-            options=options,
-            num_workers=window.pool.process_count,
-            threads_per_worker=run.recipe.threads,
-            micro_batches=run.micro_batches,
+            options=harness.sample_options
+            | {"max_replaced_rate": 1, "multiprocessing_context": harness.multiprocessing_context},
+            num_workers=harness.num_workers,
+            threads_per_worker=harness.threads_per_worker,
+            micro_batches=harness.micro_batches,
         )
 
     @property

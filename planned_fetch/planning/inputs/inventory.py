@@ -120,6 +120,10 @@ def sources_of(dataset: Any) -> Mapping[str, Any]:
     return dataset.datasets if isinstance(dataset, Mixture) else {"": dataset}
 
 
+def is_packed(dataset: Any) -> bool:
+    return any(isinstance(source, Packed) for source in sources_of(dataset).values())
+
+
 def unpacked(source: Any) -> Any:
     return source.dataset if isinstance(source, Packed) else source
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from planned_fetch.arguments import integer_in
@@ -15,6 +14,7 @@ from planned_fetch.sources.tables.rows import Rows
 from planned_fetch.sources.tables.transforms import Transform
 from planned_fetch.sources.tables.window_settings import window_settings
 from planned_fetch.sources.tables.windows import Windows
+from planned_fetch.wording import needing_extra
 
 if TYPE_CHECKING:
     from planned_fetch.sources.paimon.pinning import Pin
@@ -200,11 +200,7 @@ class PaimonWindows(_Pinned, Windows):
 
 
 def _pin(table: Any, snapshot_id: int | None, tag: str | None, schema_id: int | None) -> "Pin":
-    if find_spec("pypaimon") is None:
-        raise ImportError(
-            "Reading Paimon tables needs pypaimon, from the extra `paimon`: pip install 'planned-fetch[paimon]'",
-            name="pypaimon",
-        )
-    from planned_fetch.sources.paimon.pinning import pin
+    with needing_extra("paimon", "Reading Paimon tables"):
+        from planned_fetch.sources.paimon.pinning import pin
 
     return pin(table, snapshot_id, tag, schema_id)

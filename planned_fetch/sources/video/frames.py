@@ -4,13 +4,14 @@ import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
 from planned_fetch.sources.byte_ranges import ByteRange
+from planned_fetch.wording import needing_extra
 
 if TYPE_CHECKING:
     from planned_fetch.sources.video.decoder import Decoder
@@ -34,10 +35,8 @@ class Frame(NamedTuple):
 
 
 def require_pyav() -> None:
-    if find_spec("av") is None:
-        raise ImportError(
-            "Reading video frames needs PyAV, from the extra `video`: pip install 'planned-fetch[video]'", name="av"
-        )
+    with needing_extra("video", "Reading video frames"):
+        import_module("av")
 
 
 class FrameReader:

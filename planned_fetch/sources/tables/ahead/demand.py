@@ -13,6 +13,7 @@ from planned_fetch.sources.outlook import Outlook
 from planned_fetch.sources.tables.ahead.sizes import CellSizes, guessed_sizes, has_fixed_sizes, measured_sizes
 from planned_fetch.sources.tables.blocks import Blocks
 from planned_fetch.sources.tables.shelf import Request, distinct
+from planned_fetch.wording import size_text
 
 # What a dataset would ask of its table to make these samples. The columns are grouped alike in every answer.
 RequestsFor: TypeAlias = Callable[[Indices], Sequence[Request]]
@@ -118,14 +119,14 @@ def _advice_by(sizes: CellSizes, blocks: Blocks, outlook: Outlook, requests_for:
     if demand.overflows:
         limit = "cache_bytes" if outlook.cache_share == 1 else "its share of cache_bytes, among those in its cache_dir,"
         said.append(
-            f"This order uses {demand.block_count:,} blocks of a table at once, about {_text(demand.block_bytes)} when "
-            f"decoded, but {limit} is {_text(budget_bytes)}. Each will be decoded many times an epoch. "
+            f"This order uses {demand.block_count:,} blocks of a table at once, about {size_text(demand.block_bytes)} "
+            f"when decoded, but {limit} is {size_text(budget_bytes)}. Each will be decoded many times an epoch. "
             + _remedy(demand, outlook, budget_bytes)
         )
     if not blocks.cache.is_shared and outlook.process_count > 1:
         said.append(
-            f"Each of the {outlook.process_count} workers will read and decode the table's {_text(table_bytes)} for "
-            "itself, in every epoch. Give the dataset a cache_dir=, so that they share that work."
+            f"Each of the {outlook.process_count} workers will read and decode the table's {size_text(table_bytes)} "
+            "for itself, in every epoch. Give the dataset a cache_dir=, so that they share that work."
         )
     return said
 
@@ -150,8 +151,3 @@ def _remedy(demand: Demand, outlook: Outlook, budget_bytes: float) -> str:
     if window < 1:
         return f"Write the table in smaller blocks, or raise {enough}"
     return f"Plan with shuffle=BlockShuffle(window_blocks={window}) or a smaller window, or raise {enough}"
-
-
-def _text(size: float) -> str:
-    power = min(int(math.log(max(size, 1), 1024)), 4)
-    return f"{size / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

@@ -1,0 +1,113 @@
+"""What trainers and tools need of a loader beyond its public methods. They use its private names only through this."""
+
+import itertools
+from typing import Any
+
+import attrs
+
+from planned_fetch.identity.description import Description
+from planned_fetch.loader.loader import PlannedSampleLoader
+from planned_fetch.loader.ranks import Ranks
+from planned_fetch.planning.inquiries import amended_steps, settings_at, units_in_step
+from planned_fetch.planning.plan import StepPlan
+from planned_fetch.planning.planner import Planner
+
+
+@attrs.frozen
+class Harness:
+    """It keeps nothing of its own, so one may be made wherever it is needed."""
+
+    loader: PlannedSampleLoader
+
+    @property
+    def planner(self) -> Planner:
+        """Raises if the loader has none."""
+        return self.loader._run.required_planner()
+
+    @property
+    def delivered(self) -> StepPlan:
+        """The plan of the batch in hand."""
+        assert self.loader.last_plan is not None
+        return self.loader.last_plan
+
+    @property
+    def identity(self) -> Description:
+        """As its checkpoints have it, which is not the dataset's own if it was given `identity=`."""
+        return self.loader._run.identity
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.loader._run.ranks
+
+    @property
+    def micro_batches(self) -> int:
+        return self.loader._run.micro_batches
+
+    @property
+    def num_workers(self) -> int:
+        return self.loader._run.window.pool.process_count
+
+    @property
+    def threads_per_worker(self) -> int:
+        return self.loader._run.recipe.threads
+
+    @property
+    def multiprocessing_context(self) -> Any:
+        return self.loader._run.window.pool.context
+
+    @property
+    def sample_options(self) -> dict[str, Any]:
+        """Those of its options that decide what a batch holds, as a loader takes them."""
+        recipe = self.loader._run.recipe
+        return {
+            "transform": recipe.transform,
+            "collate_fn": recipe.collate_fn,
+            "worker_init_fn": recipe.init_fn,
+            "worker_reset_fn": recipe.reset_fns,
+            "io_retries": recipe.io_retries,
+            "on_error": "replace" if recipe.replaces_errors else "raise",
+        }
+
+    @property
+    def has_drawn_its_seed(self) -> bool:
+        return self.loader._run.seed_is_free
+
+    @property
+    def amends_to_fit(self) -> bool:
+        return self.loader._run.amends_to_fit
+
+    @property
+    def is_at_epoch_end(self) -> bool:
+        return self.loader._run.cursor.is_at_epoch_end
+
+    @property
+    def full_batch_size(self) -> int:
+        """The size of the largest batch that any rank gets from a full step."""
+        step = self.loader.step if self.loader.last_plan is None else self.loader.last_plan.step
+        part_count = self.ranks.resolve().world_size * self.micro_batches
+        return -(-settings_at(self.planner, step).global_batch_size // part_count)
+
+    def shard(self, rank: int, world_size: int) -> None:
+        """The trainer's ranks, which apply unless the user has given some."""
+        self.loader._shard(Ranks(rank=rank, world_size=world_size))
+
+    def amend_to_fit(self) -> None:
+        """As if it had been given `on_mismatch="amend"`."""
+        self.loader._run.amends_to_fit = True
+
+    def batches_in(self, epoch: int) -> int:
+        """Amendments make epochs unequal."""
+        return len(self.planner.steps(epoch)) * self.micro_batches
+
+    def batches_delivered_in(self, epoch: int) -> int:
+        """Counted from the start of that epoch, even if the loader is in another."""
+        whole_steps = self.loader.step - self.planner.steps(epoch).start
+        return whole_steps * self.micro_batches + self.loader._run.cursor.micro_batches_done
+
+    def units_in(self, epoch: int) -> int:
+        """The samples, or packs, of an epoch that has steps. Only its last can be short."""
+        planner, steps = self.planner, self.planner.steps(epoch)
+        cuts = sorted({steps[0], steps[-1], *(step for step in amended_steps(planner) if step in steps)})
+        runs = itertools.pairwise(cuts)
+        in_full_steps = sum((stop - start) * settings_at(planner, start).global_batch_size for start, stop in runs)
+        return in_full_steps + units_in_step(planner.plan(steps[-1]))
