@@ -14,7 +14,6 @@ from planned_fetch.checkpoint.state import Checkpoint
 from planned_fetch.cli.output import Report
 from planned_fetch.cli.rebuilding import rebuilt, require_same_dataset, require_same_shares
 from planned_fetch.cli.steps import Shares, bounded_plan
-from planned_fetch.identity.datasets import describe
 from planned_fetch.loader.loader import PlannedSampleLoader
 from planned_fetch.testing.contents import leaves_of
 from planned_fetch.testing.subject import Subject
@@ -23,8 +22,7 @@ from planned_fetch.testing.subject import Subject
 def replayed(saved: Checkpoint, made: Any, step: int, shares: Shares, out: Path, sheet_path: Path | None) -> Report:
     subject = Subject.of(made)
     require_same_dataset(saved, made)
-    # A loader holds its planner to the dataset's own identity, whatever identity= it saves.
-    planner = rebuilt(attrs.evolve(saved, dataset=describe(subject.dataset)), made)
+    planner = rebuilt(saved, made)
     require_same_shares(saved, planner, shares.world_size * subject.micro_batches)
     plan, sheet = bounded_plan(planner, step), None
     if sheet_path:

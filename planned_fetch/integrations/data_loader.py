@@ -20,6 +20,7 @@ from planned_fetch.loader.options import pack_collator
 from planned_fetch.loader.ranks import Ranks, whole_job
 from planned_fetch.planning.fitting import replanned
 from planned_fetch.planning.inputs.blocks import BlockShuffle
+from planned_fetch.planning.inputs.inventory import anonymous
 from planned_fetch.planning.inquiries import amended_steps, settings_at
 from planned_fetch.planning.planner import Planner
 
@@ -94,8 +95,10 @@ class DataLoader(PlannedSampleLoader, Generic[_Sample]):
         self._has_seed = seed is not None
         self._users_sampler, self._order = sampler, order.shuffle
         self._step_size = (self.batch_size or 1) * integer_in(options.get("micro_batches", 1), "micro_batches", 1)
+        # identity= is the remedy for a dataset whose own cannot be had.
+        is_named = options.get("identity") is not None and not isinstance(order.shuffle, BlockShuffle)
         planner = Planner(
-            dataset,
+            anonymous(dataset) if is_named else dataset,
             global_batch_size=self._step_size * (ranks.resolve().world_size if ranks.are_given else 1),
             seed=draw_seed(order.generator or generator) if seed is None else seed,
             shuffle=order.shuffle,  # type: ignore[arg-type]

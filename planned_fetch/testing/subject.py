@@ -12,6 +12,8 @@ from planned_fetch.integrations.harness import Harness
 from planned_fetch.loader.loader import PlannedSampleLoader
 from planned_fetch.loader.options import readable_length
 from planned_fetch.planning.fitting import at_one_batch_size
+from planned_fetch.planning.inputs.inventory import anonymous
+from planned_fetch.planning.inputs.mixture import Mixture
 from planned_fetch.planning.inquiries import settings_at
 from planned_fetch.planning.planner import Planner
 
@@ -62,10 +64,12 @@ class Subject:
     def planner_with(self, global_batch_size: int) -> Planner:
         """Its own order, if it has one, with this batch size at every step."""
         if self.planner is None:
-            return Planner(self.dataset, global_batch_size=global_batch_size)
+            return Planner(anonymous(self.dataset), global_batch_size=global_batch_size)
         # A DataLoader without a seed draws another each time.
         return at_one_batch_size(self.planner, global_batch_size, seed=0)
 
     def loader(self, planner: Planner, **options: Any) -> PlannedSampleLoader:
-        defaults = {"rank": 0, "world_size": 1, "num_workers": self.fewest_workers}
+        defaults: dict[str, Any] = {"rank": 0, "world_size": 1, "num_workers": self.fewest_workers}
+        # A mixture is known by its sources alone.
+        defaults["identity"] = None if isinstance(self.dataset, Mixture) else self.identity
         return PlannedSampleLoader(self.dataset, planner, **{**defaults, **self.options, **options})

@@ -124,6 +124,11 @@ def is_packed(dataset: Any) -> bool:
     return any(isinstance(source, Packed) for source in sources_of(dataset).values())
 
 
+def anonymous(dataset: Any) -> Any:
+    """What to plan from without asking for its identity, unless by its blocks or a column: its length, if that does."""
+    return dataset if isinstance(dataset, Mixture | Packed) else len(dataset)
+
+
 def unpacked(source: Any) -> Any:
     return source.dataset if isinstance(source, Packed) else source
 
