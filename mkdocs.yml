@@ -33,26 +33,31 @@ plugins:
             members_order: source
             merge_init_into_class: true
             separate_signature: true
+            show_attribute_values: false
             show_bases: false
             show_if_no_docstring: true
+            show_labels: false
             show_root_full_path: false
             show_root_heading: true
             show_signature_annotations: true
             show_source: false
 
 nav:
-  - index.md
+  - Home: index.md
+  - quickstart.md
   - concepts.md
+  - guarantees.md
   - Guides:
       - guides/migrating.md
       - guides/checkpoints.md
       - guides/ranks.md
-      - guides/faults.md
+      - guides/tables.md
       - guides/large_tables.md
       - guides/s3.md
       - guides/mixing.md
       - guides/packing.md
       - guides/amendments.md
+      - guides/faults.md
       - guides/loss_spike.md
   - Trainers:
       - guides/lightning.md
