@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 import attrs
 
 from planned_fetch.checkpoint.exclusions import MAX_EXCLUDED, parse_runs
-from planned_fetch.identity.description import Description, field_name, split_field_name
+from planned_fetch.identity.description import Description, field_name, is_digest, split_field_name
 
 MAX_AMENDMENTS = 1000
 MAX_TEXT_LENGTH = 2**22
@@ -35,6 +35,15 @@ class Change:
     @property
     def identities(self) -> dict[str, Description]:
         return self.dataset.sources() or {"": self.dataset}
+
+    def settings_changed_since(self, before: "Change") -> set[str]:
+        """Their names, whichever source's they are."""
+        return {split_field_name(name)[1] for name in before.settings.differences(self.settings)}
+
+    def has_other_data_than(self, before: "Change") -> bool:
+        """Whether it takes an amendment's `dataset=` to get here from there."""
+        others = self.settings_changed_since(before) - {"global_batch_size", "weight"}
+        return before.dataset != self.dataset or bool(others)
 
 
 @attrs.frozen
@@ -59,7 +68,7 @@ class History:
         found = [Change(at_step=0, settings=settings, dataset=datasets.pop())]
         for place in places:
             found.append(_change(place[0], amended[place][0], found[-1].settings, datasets.pop()))
-        texts = [text for change in found for _, text in change.exclude if not text.startswith("#")]
+        texts = [text for change in found for _, text in change.exclude if not is_digest(text)]
         if sum(len(run) for text in texts for run in parse_runs(text)) > MAX_EXCLUDED:
             raise ValueError("its plan excludes more than 2**24 samples")
         return cls(found[0], tuple(found[1:]))

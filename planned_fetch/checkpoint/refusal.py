@@ -7,7 +7,7 @@ from planned_fetch.checkpoint.continuation import can_continue, continued
 from planned_fetch.checkpoint.exclusions import parse_runs
 from planned_fetch.checkpoint.history import Change, History
 from planned_fetch.checkpoint.state import Checkpoint, CheckpointMismatch
-from planned_fetch.identity.description import Description, split_field_name
+from planned_fetch.identity.description import Description, is_digest, split_field_name
 
 _MAX_LINES = 12
 _MAX_CALL_LENGTH = 400
@@ -77,11 +77,11 @@ def calls_of(history: History) -> str:
 
 def call_of(before: Change, change: Change) -> str:
     """The call of `amend` that makes this change."""
-    changed = {split_field_name(name)[1] for name in before.settings.differences(change.settings)}
+    changed = change.settings_changed_since(before)
     arguments = [str(change.at_step)]
     if "global_batch_size" in changed:
         arguments.append(f"global_batch_size={change.settings.get('global_batch_size')}")
-    if before.dataset != change.dataset or changed - {"global_batch_size", "weight"}:
+    if change.has_other_data_than(before):
         sources = f" in {', '.join(map(repr, change.identities))}" if change.dataset.sources() else ""
         arguments.append(f"dataset=<the one of {change.dataset.get('length')} samples{sources}>")
     if "weight" in changed:
@@ -96,7 +96,7 @@ def call_of(before: Change, change: Change) -> str:
 
 
 def _as_list(text: str) -> str:
-    if text.startswith("#"):
+    if is_digest(text):
         return f"<those of digest {text}>"
     runs = (f"*{run}" if len(run) > 2 else ", ".join(map(str, run)) for run in parse_runs(text))
     return f"[{', '.join(runs)}]"

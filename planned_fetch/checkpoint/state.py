@@ -101,8 +101,15 @@ def _description(state: Mapping[Any, Any], key: str) -> Description:
 def snapshot_of(state: Mapping[str, Any] | None, source: str = "") -> dict[str, int]:
     """The keywords that reopen a checkpoint's Paimon snapshot: `PaimonRows(table, **snapshot_of(state))`.
 
-    They are `snapshot_id` and `schema_id`. Without a checkpoint there are none, which opens the latest. Of a
-    mixture, name the `source`.
+    Args:
+        state: What a loader's `state_dict()` returned, or None.
+        source: If the dataset was a `Mixture`, the name of the source.
+
+    Returns:
+        `snapshot_id` and `schema_id`. Without a state there are none, which opens the latest snapshot.
+
+    Raises:
+        CheckpointMismatch: If the state is not that of one Paimon snapshot.
     """
     if state is None:
         return {}

@@ -6,7 +6,7 @@ from planned_fetch.checkpoint.refusal import label_of_field
 from planned_fetch.checkpoint.state import Checkpoint
 from planned_fetch.cli.output import Refusal
 from planned_fetch.identity.datasets import describe, is_a
-from planned_fetch.identity.description import split_field_name
+from planned_fetch.identity.description import is_digest, split_field_name
 from planned_fetch.loader.resuming import epoch_for
 from planned_fetch.planning.fitting import as_saved
 from planned_fetch.planning.inputs.inventory import is_packed
@@ -21,7 +21,7 @@ def missing_inputs(saved: Checkpoint) -> list[str]:
     changes = saved.history.all
     stored = {name for change in changes for name, _ in change.settings.fields}
     names = {split_field_name(name)[1] for name in stored}
-    has_long_exclusions = any(text.startswith("#") for change in changes for _, text in change.exclude)
+    has_long_exclusions = any(is_digest(text) for change in changes for _, text in change.exclude)
     return [label for name, label in _BULKY.items() if name in names] + ["exclusions"] * has_long_exclusions
 
 

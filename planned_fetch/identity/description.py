@@ -32,6 +32,10 @@ def digest(data: str | bytes) -> str:
     return "#" + hashlib.sha256(raw).hexdigest()[:16]
 
 
+def is_digest(text: str) -> bool:
+    return text.startswith("#")
+
+
 def canonical(value: Any) -> str:
     """The same text for equal plain data, in every process. Other objects are a `TypeError`."""
     if hasattr(value, "tolist"):
@@ -118,6 +122,11 @@ class Description:
     def get(self, name: str) -> str | None:
         place = bisect.bisect_left(self.fields, (name, ""))
         return self.fields[place][1] if place < len(self.fields) and self.fields[place][0] == name else None
+
+    @property
+    def length(self) -> int:
+        """Of the dataset that this is the identity of."""
+        return int(self.get("length") or 0)
 
     def sources(self) -> dict[str, "Description"]:
         found: dict[str, list[tuple[str, str]]] = {}

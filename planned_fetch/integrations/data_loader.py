@@ -33,10 +33,36 @@ _FIXED = frozenset({
 
 
 class DataLoader(PlannedSampleLoader, Generic[_Sample]):
-    """A stand-in for torch's `DataLoader` that resumes exactly. `batch_size` is for each rank.
+    """A stand-in for torch's `DataLoader`, with its signature and defaults, that resumes exactly.
 
-    It takes the further options of `PlannedSampleLoader`. It is no subclass of torch's, which trainers would
-    rebuild as a stock loader.
+    It is a `PlannedSampleLoader` that makes its own planner. It is no subclass of torch's, which trainers would
+    rebuild as a stock loader. Like torch's, it shards only when told to.
+
+    Args:
+        dataset: A map-style dataset, a `Mixture` or a `Packed` dataset.
+        batch_size: The samples, or packs, of one rank in one micro-batch. With None, samples come one by one.
+        shuffle: Whether each epoch has a new order, or a `BlockShuffle`.
+        sampler: One of torch's own samplers, or a list of indices. It is read for its settings, and never iterated.
+        batch_sampler: A `BatchSampler` over one of those.
+        num_workers: The worker processes. With 0, this process reads.
+        collate_fn: Makes a batch of a list of samples.
+        pin_memory: Whether batches are copied to pinned memory.
+        drop_last: Whether an epoch's short last step is left out.
+        timeout: As for `PlannedSampleLoader`.
+        worker_init_fn: Called with the worker's number, once in each worker process.
+        multiprocessing_context: How workers start: `"fork"`, `"forkserver"`, `"spawn"` or a context.
+        generator: What to draw the seed from, if none is given. By default, torch's global generator.
+        prefetch_factor: The batches in flight for each worker. By default it adapts.
+        persistent_workers: Whether workers outlast a pass.
+        pin_memory_device: Has no effect.
+        in_order: Has no effect: batches always come in order.
+        seed: Decides the order and the samples' randomness. Without one, it is a `DistributedSampler`'s or is drawn,
+            and a checkpoint's takes its place.
+        rank: This process's, together with `world_size`.
+        world_size: The number of ranks that share each step.
+        process_group: In place of those two, a process group or a dimension of a `DeviceMesh`.
+        replication: How many consecutive ranks get the same batches.
+        **options: The other options of `PlannedSampleLoader`.
     """
 
     def __init__(

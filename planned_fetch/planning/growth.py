@@ -26,7 +26,7 @@ def require_growth(
 
 
 def _require_beginning(dataset: Any, before: Description, after: Description, trusted: bool) -> None:
-    had, has = (int(identity.get("length") or 0) for identity in (before, after))
+    had, has = before.length, after.length
     if has < had:
         raise ValueError(f"It had {had} samples, and now has {has}.")
     if before in describe_beginning(dataset, had):

@@ -31,9 +31,13 @@ def _source(value: Any) -> str:
 
 @attrs.frozen(order=True, repr=False)
 class SampleKey:
-    """One occurrence of a sample. `draw` tells repeats apart: a planner sets it to the source's epoch.
+    """One occurrence of a sample. It is frozen, hashable and ordered, and with the seed it decides its randomness.
 
-    `piece` numbers the parts of a sample that `Packed` has split.
+    Attributes:
+        dataset_index: The sample's index in the dataset, or in its source of a `Mixture`.
+        draw: Tells repeats apart. A planner sets it to the source's epoch.
+        source: The name of its source in a `Mixture`, and else empty.
+        piece: The number of this part of a sample that `Packed` has split.
     """
 
     dataset_index: int = attrs.field(converter=_dataset_index)

@@ -11,7 +11,7 @@ from planned_fetch.checkpoint.exclusions import describe_indices, parse_indices
 from planned_fetch.checkpoint.history import Change, History
 from planned_fetch.checkpoint.state import CheckpointMismatch, damaged
 from planned_fetch.identity.datasets import checked_length
-from planned_fetch.identity.description import Description
+from planned_fetch.identity.description import Description, is_digest
 from planned_fetch.planning.amendments import Amendment, checked_exclusions
 from planned_fetch.planning.inputs.blocks import BlockShuffle, blocks_of
 from planned_fetch.planning.inputs.inventory import Inventory, Part, argument_name, label_of, sources_of, unpacked
@@ -82,8 +82,7 @@ class Stock:
         )
 
     def _amendment(self, before: Change, change: Change) -> Amendment:
-        changed = {name.rpartition("/")[2] for name in before.settings.differences(change.settings)}
-        has_other_data = before.dataset != change.dataset or changed - {"global_batch_size", "weight"}
+        changed, has_other_data = change.settings_changed_since(before), change.has_other_data_than(before)
         return Amendment(
             at_step=change.at_step,
             global_batch_size=_number(change.settings, "global_batch_size") if "global_batch_size" in changed else None,
@@ -94,7 +93,7 @@ class Stock:
         )
 
     def _excluded(self, text: str, change: Change) -> Indices:
-        if not text.startswith("#"):
+        if not is_digest(text):
             return parse_indices(text)
         if text not in self._exclusions:
             raise CheckpointMismatch(

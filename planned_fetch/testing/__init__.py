@@ -10,9 +10,17 @@ __all__ = ["check_resume"]
 
 
 def check_resume(factory: Callable[[], Any], *, steps: int = 8) -> None:
-    """Raise an `AssertionError` that names the cause, unless a resumed run would get the very same batches.
+    """Check that a resumed run would get the very same batches.
 
-    `factory` makes the dataset or the loader anew, as a restart would. `steps` small steps are compared.
+    A few small steps are read again: from a new dataset, after a resume, twice, with workers and in a new process.
+
+    Args:
+        factory: Makes the dataset or the loader anew, as a restart would. The new process is left out unless this
+            can be imported.
+        steps: How many steps to compare, at least 2.
+
+    Raises:
+        AssertionError: If they differ, or if the dataset cannot be pickled. It names the cause.
     """
     __tracebackhide__ = True
     if not callable(factory):

@@ -25,9 +25,13 @@ def _block_size(value: Any) -> int | None:
 
 @attrs.frozen(kw_only=True)
 class BlockShuffle:
-    """An order for `shuffle=` that draws from only `window_blocks` blocks at a time.
+    """An order for `shuffle=` that draws from only a few blocks at a time, so that each is read once an epoch.
 
-    A table's blocks are its own. A dataset that has none is cut into blocks of `block_size` samples.
+    A table's blocks are those that it is stored in. Another dataset may list its own in `block_lengths`.
+
+    Attributes:
+        window_blocks: How many blocks are drawn from at once, up to 65,536. More mix better, and need more cache.
+        block_size: For a dataset without blocks of its own, how many consecutive samples make one.
     """
 
     window_blocks: int = attrs.field(default=16, converter=_window_blocks)

@@ -20,9 +20,15 @@ _MAX_NAME_LENGTH = 100
 
 @attrs.frozen(init=False, eq=False)
 class Mixture:
-    """A dataset for a planner and a loader. A key's `source` is a name, and its `draw` that source's own epoch.
+    """Several datasets, drawn from in fixed proportions. Give it to the planner and to the loader.
 
-    Only the ratios of `weights` matter. They count samples, or tokens if the sources are `Packed`.
+    A key's `source` is one of the names, and its `draw` is that source's own epoch.
+
+    Args:
+        datasets: The sources, by name. All are `Packed`, or none. For planning alone, one may be just its length.
+        weights: One for each name. Only their ratios matter. They count samples, or tokens if the sources are `Packed`.
+        epoch_size: The samples, or packs, in an epoch. By default, those of all the sources that have weight.
+        one_source_per_step: Whether sources take turns by whole steps, and not by samples.
     """
 
     datasets: Mapping[str, Any]
@@ -65,7 +71,7 @@ class Mixture:
 
 
 def mixed_identity(identities: Mapping[str, Description]) -> Description:
-    length = checked_length(sum(int(identity.get("length") or 0) for identity in identities.values()))
+    length = checked_length(sum(identity.length for identity in identities.values()))
     return Description.of_sources(identities).including(kind="mixture", length=length)
 
 

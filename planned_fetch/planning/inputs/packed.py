@@ -49,10 +49,15 @@ class PackRule:
 
 @attrs.frozen(init=False, eq=False)
 class Packed:
-    """A dataset for a planner and a loader, whose batch size then counts packs of at most `capacity` tokens.
+    """A dataset whose samples are planned in packs, which the batch size then counts. Give it to planner and loader.
 
-    `lengths` is an array, a `.npy` file or the name of a table's column. A sample is a sequence, or a dict that has
-    one under `column`.
+    Args:
+        dataset: Its samples are sequences, or dicts that have one under `column`.
+        lengths: Each sample's, as an array, a `.npy` file or the name of a table's column.
+        capacity: The most tokens in a pack.
+        oversized: What becomes of a longer sample. `"error"` refuses it here, `"truncate"` cuts its end off,
+            `"alone"` gives it a pack of its own, and `"split"` packs its pieces as if they were samples.
+        column: Where a sample that is a dict has its tokens.
     """
 
     dataset: Any
@@ -70,6 +75,7 @@ class Packed:
 
     @property
     def capacity(self) -> int:
+        """The most tokens in a pack."""
         return self._rule.capacity
 
     def __len__(self) -> int:

@@ -30,12 +30,16 @@ class _Pinned:
 
     @property
     def snapshot_id(self) -> int:
+        """The snapshot that it reads, whatever is committed later."""
         return int(self._pin.snapshot.id)
 
     def tag_snapshot(self, name: str) -> None:
         """Give the snapshot a tag, so that expiry spares its files. Nothing else here writes to the table.
 
-        Every rank may call it, and again after a restart. A tag that is on another snapshot is never moved.
+        Every rank may call it, and again after a restart.
+
+        Args:
+            name: The tag's. If it is on another snapshot already, that is an error: a tag is never moved.
         """
         from planned_fetch.sources.paimon.lifetime import tag_snapshot
 
@@ -120,11 +124,14 @@ class PaimonWindows(_Pinned, Windows):
     keywords. The arguments not listed here are those of `PaimonRows`.
 
     Args:
+        table: A pypaimon table, plain or multimodal.
         columns: The columns to read; by default all but the two keys.
         group_key: The column that tells episodes apart. No window crosses two.
         order_key: An integer column that rises by exactly one within a group.
         frame_offsets: For some columns, their frames relative to the anchor. The others have `[0]`.
-        delta_timestamps: The same in seconds, each within `tolerance_s` of a frame at `fps`.
+        delta_timestamps: The same in seconds.
+        fps: With `delta_timestamps`, the frames a second.
+        tolerance_s: How far each of those times may be from a frame; by default 0.0001.
         window_size: Instead of offsets, this many frames from the anchor on, and a single mask.
         anchor_columns: With `window_size`, the columns that have only the anchor's frame.
         stride: The distance between anchors, counted from each group's first frame.

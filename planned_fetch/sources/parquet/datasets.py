@@ -90,8 +90,15 @@ class ParquetRows(_Listed, Rows):
 class ParquetWindows(_Listed, Windows):
     """Windows of consecutive frames in Parquet files, such as the episodes of a LeRobot dataset.
 
-    The arguments are those of `ParquetRows`, and for the windows those of `PaimonWindows`. An episode may
-    lie in several files, in any order. A row's id is its position among all the files' rows, before `where`.
+    The arguments not listed here are those of `ParquetRows`, and for the windows those of `PaimonWindows`. An episode
+    may lie in several files, in any order. A row's id is its position among all the files' rows, before `where`.
+
+    Args:
+        paths: A file, a folder, a glob, or a list of them. Local, or s3:// URLs. Of a LeRobot folder, `data/` is read.
+        columns: The columns to read; by default all but the two keys.
+        group_key: The column that tells episodes apart. No window crosses two.
+        order_key: An integer column that rises by exactly one within a group.
+        frame_offsets: For some columns, their frames relative to the anchor. The others have `[0]`.
     """
 
     def __init__(
