@@ -5,8 +5,9 @@ from typing import Any
 from planned_fetch.checkpoint.refusal import label_of_field
 from planned_fetch.checkpoint.state import Checkpoint
 from planned_fetch.cli.output import Refusal
-from planned_fetch.identity.datasets import describe, is_a
+from planned_fetch.identity.datasets import describe
 from planned_fetch.identity.description import is_digest, split_field_name
+from planned_fetch.identity.kinds import is_a
 from planned_fetch.loader.resuming import epoch_for
 from planned_fetch.planning.fitting import as_saved
 from planned_fetch.planning.inputs.inventory import is_packed

@@ -14,7 +14,7 @@ from planned_fetch.cli.output import Refusal, Report
 from planned_fetch.cli.progress import tracked
 from planned_fetch.cli.rebuilding import dataset_and_planner, rebuilt, require_same_dataset, require_same_shares
 from planned_fetch.cli.steps import bounded_plan
-from planned_fetch.identity.datasets import is_a
+from planned_fetch.identity.kinds import is_a
 from planned_fetch.planning.fitting import replanned
 from planned_fetch.planning.inquiries import columns_of, settings_at, source_lengths
 from planned_fetch.planning.keys import Indices

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from planned_fetch.identity.description import Description, canonical, canonical_integers, digest
+from planned_fetch.identity.kinds import is_a, parts_of
 from planned_fetch.identity.paimon import describe_window_dataset
 
 MAX_LENGTH = 2**62
@@ -51,17 +52,6 @@ def describe_beginning(dataset: Any, length: int) -> list[Description]:
         return []
     parts = [describe(part) for part in dataset.datasets[: dataset.cumulative_sizes.index(length) + 1]]
     return [_describe_parts(parts).including(kind="concat", length=length), *(parts if len(parts) == 1 else [])]
-
-
-def parts_of(dataset: Any) -> list[Any]:
-    """The datasets directly inside one of torch's wrappers, or of ours."""
-    if is_a(dataset, "torch", "Subset") or is_a(dataset, "planned_fetch", "Packed"):
-        return [dataset.dataset]
-    if is_a(dataset, "planned_fetch", "Mixture"):
-        return list(dataset.datasets.values())
-    if is_a(dataset, "torch", "ConcatDataset") or is_a(dataset, "torch", "StackDataset"):
-        return list(dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets)
-    return []
 
 
 def _declared(dataset: Any, identity: Any) -> Description:
@@ -121,19 +111,3 @@ def _describe_folder(folder: Any) -> Description:
         os.fspath(path).removeprefix(root).lstrip(os.sep) + f"\t{label}" for path, label in folder.samples
     )
     return Description.of(kind="folder", files=digest(listing))
-
-
-def is_a(value: Any, package: str, name: str) -> bool:
-    return base_named(value, package, name) is not None
-
-
-def base_named(value: Any, package: str, name: str) -> type | None:
-    named = (kind for kind in type(value).__mro__ if kind.__name__ == name)
-    return next((kind for kind in named if kind.__module__.partition(".")[0] == package), None)
-
-
-def reads_as(kind: type, base: type) -> bool:
-    """Whether `kind` is `base`, or a subclass that leaves reading alone."""
-    return base in kind.__mro__ and all(
-        getattr(kind, name, None) is getattr(base, name, None) for name in ("__getitem__", "__getitems__")
-    )

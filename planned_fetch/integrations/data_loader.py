@@ -159,6 +159,7 @@ class DataLoader(PlannedSampleLoader, Generic[_Sample]):
 
     @property
     def worker_init_fn(self) -> NoReturn:
+        """Withheld, so that Ray cannot rebuild this loader as torch's. The function is still called in each worker."""
         raise AttributeError(
             "worker_init_fn is withheld, or Ray's prepare_data_loader would rebuild this loader as torch's, which "
             "has no position to save. Use planned_fetch.integrations.ray.prepare_loader."

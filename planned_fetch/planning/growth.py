@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from planned_fetch.identity.datasets import describe_beginning, parts_of
+from planned_fetch.identity.datasets import describe_beginning
 from planned_fetch.identity.description import Description
+from planned_fetch.identity.kinds import parts_of
 from planned_fetch.planning.inputs.inventory import Inventory, Part, label_of, sources_of, unpacked
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
-from planned_fetch.identity.datasets import parts_of, reads_as
+from planned_fetch.identity.kinds import parts_of, reads_as
 from planned_fetch.planning.inputs.mixture import Mixture
 from planned_fetch.planning.inputs.packed import Packed
 from planned_fetch.planning.units import Units

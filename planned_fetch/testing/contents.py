@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from planned_fetch.identity.datasets import is_a
+from planned_fetch.identity.kinds import is_a
 
 _MAX_DEPTH = 16
 _ADDRESS = re.compile(" at 0x[0-9a-f]+")

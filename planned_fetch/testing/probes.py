@@ -9,7 +9,7 @@ import attrs
 from planned_fetch.checkpoint.state import CheckpointMismatch
 from planned_fetch.testing.readings import Reading, can_travel, read, read_in_new_process, read_on, small_loader
 from planned_fetch.testing.subject import Subject
-from planned_fetch.testing.suspects import Snapshot, unpicklable_in
+from planned_fetch.testing.suspects import Holdings, unpicklable_in
 from planned_fetch.wording import error_text
 from planned_fetch.workers.errors import FetchError
 
@@ -81,12 +81,12 @@ class _FirstRun:
     reading: Reading
     # Saved in the middle.
     state: dict[str, Any]
-    before: Snapshot
-    after: Snapshot
+    before: Holdings
+    after: Holdings
 
     @classmethod
     def of(cls, factory: Callable[[], Any], subject: Subject, count: int) -> "_FirstRun":
-        before = Snapshot.of(_users_objects(subject))
+        before = Holdings.of(_users_objects(subject))
         with small_loader(subject) as loader:
             start = max(len(loader) - count * 3 // 4, 0)
             steps = range(start, start + count)
@@ -94,14 +94,14 @@ class _FirstRun:
             reading = read_on(loader, steps[: count // 2])
             state = loader.state_dict()
             reading |= read_on(loader, steps[count // 2 :])
-        after = Snapshot.of(_users_objects(subject))
+        after = Holdings.of(_users_objects(subject))
         return cls(
             factory=factory, subject=subject, steps=steps, reading=reading, state=state, before=before, after=after
         )
 
     def made_again(self) -> str | None:
         again = Subject.of(self.factory())
-        fresh = Snapshot.of(_users_objects(again))
+        fresh = Holdings.of(_users_objects(again))
         if differing := self.subject.identity.differences(again.identity):
             return (
                 f"The dataset has another {' and '.join(differing)} each time that it is made, so its checkpoints "

@@ -27,14 +27,14 @@ _GLOBAL_GENERATORS = (random._inst, np.random.mtrand._rand, torch.default_genera
 
 
 @attrs.frozen
-class Snapshot:
+class Holdings:
     """By the expression that leads to it, a digest of each value that the user's objects hold, nearest first."""
 
     _values: Mapping[str, str]
     _generators: Mapping[str, str]
 
     @classmethod
-    def of(cls, roots: Mapping[str, Any]) -> "Snapshot":
+    def of(cls, roots: Mapping[str, Any]) -> "Holdings":
         values: dict[str, str] = {}
         generators, waiting, seen = {}, deque(roots.items()), set(map(id, _GLOBAL_GENERATORS))
         while waiting and len(values) < _MAX_VALUES:
@@ -50,11 +50,11 @@ class Snapshot:
                     waiting.extend([*_members(path, value), *_globals_read_by(value)])
         return cls(values, generators)
 
-    def generators_unlike(self, other: "Snapshot") -> str:
+    def generators_unlike(self, other: "Holdings") -> str:
         """Those that the other lacks too: a generator may be made at the first read."""
         return _listed([path for path, state in other._generators.items() if self._generators.get(path) != state])
 
-    def values_unlike(self, other: "Snapshot") -> str:
+    def values_unlike(self, other: "Holdings") -> str:
         return _listed([path for path, own in other._values.items() if self._values.get(path, own) != own])
 
 

@@ -7,8 +7,8 @@ import attrs
 import numpy as np
 
 from planned_fetch.arguments import integer_in
-from planned_fetch.identity.datasets import is_a, parts_of
 from planned_fetch.identity.description import digest
+from planned_fetch.identity.kinds import is_a, parts_of
 from planned_fetch.planning.keys import Indices
 
 MAX_WINDOW_BLOCKS = 2**16

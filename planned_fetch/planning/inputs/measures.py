@@ -10,8 +10,8 @@ import attrs
 import numpy as np
 import numpy.typing as npt
 
-from planned_fetch.identity.datasets import base_named, parts_of, reads_as
 from planned_fetch.identity.description import digest
+from planned_fetch.identity.kinds import base_named, parts_of, reads_as
 from planned_fetch.planning.keys import Indices
 
 MAX_SAMPLE_LENGTH = 2**31 - 1

@@ -4,8 +4,9 @@ import numbers
 from typing import Any
 
 from planned_fetch.arguments import integer
-from planned_fetch.identity.datasets import checked_length, describe, is_a, length_of, parts_of
+from planned_fetch.identity.datasets import checked_length, describe, length_of
 from planned_fetch.identity.description import Description
+from planned_fetch.identity.kinds import is_a, parts_of
 
 
 def identity_of(dataset: Any) -> tuple[int, Description]:

@@ -3,12 +3,9 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
-import attrs
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 
 from planned_fetch.planning.keys import Indices
@@ -16,25 +13,12 @@ from planned_fetch.sources.cache.cache import Cache
 from planned_fetch.sources.cache.entries import Entry, Parcel, bytes_of, key_of
 from planned_fetch.sources.tables.columns import Array, Column, column_from, joined
 from planned_fetch.sources.tables.filters.conditions import Condition
-from planned_fetch.sources.tables.progress import with_progress
+from planned_fetch.sources.tables.filters.passing import parts_passing
 from planned_fetch.sources.tables.shelf import Finding, Request, Shelf
-from planned_fetch.sources.tables.storage import Storage
-
-T = TypeVar("T")
+from planned_fetch.sources.tables.storage import Storage, scan_in_order
 
 # Joined columns are each process's own, which is what a shared cache is there to avoid.
 _MAX_JOINED_BESIDE_A_FOLDER_BYTES = 2**26
-_REMOTE_SCANS = 8
-
-
-@attrs.frozen(eq=False)
-class Part:
-    """The rows of one stored block that pass the filter."""
-
-    block: int
-    length: int
-    # A bit for each of the block's rows, or None when all pass.
-    passing: npt.NDArray[np.uint8] | None = None
 
 
 class Blocks:
@@ -42,7 +26,7 @@ class Blocks:
 
     def __init__(self, storage: Storage, columns: Sequence[str], where: Condition | None, cache: Cache) -> None:
         self.storage, self.columns, self.cache = storage, list(columns), cache
-        parts, self.remembered_keys = _parts_passing(storage, where, cache)
+        parts, self.remembered_keys = parts_passing(storage, where, cache)
         self.parts = [part for part in parts if part.length]
         # The first row of each block, and then the number of rows.
         self.starts = np.array([0, *itertools.accumulate(part.length for part in self.parts)], np.int64)
@@ -105,7 +89,7 @@ class Blocks:
         return rows.filter(np.unpackbits(part.passing, count=len(rows)).view(bool))
 
     def scan(self, columns: Sequence[str]) -> Iterator[pa.Table]:
-        return _in_order(self.storage, lambda number: self.decode(number, columns), len(self))
+        return scan_in_order(self.storage, lambda number: self.decode(number, columns), len(self))
 
     def remembered(self, name: str, compute: Callable[[], dict[str, Array]]) -> dict[str, Array]:
         """With a folder, every process gets the answer of the first one that asked."""
@@ -144,51 +128,3 @@ class Blocks:
                 for entry, (start, end) in zip(entries, itertools.pairwise(self.starts.tolist()), strict=True):
                     entry[name] = column[start:end]
                 yield name, column
-
-
-def _parts_passing(storage: Storage, where: Condition | None, cache: Cache) -> tuple[list[Part], frozenset[str]]:
-    """And the keys of the entries that spare the next open this work."""
-    lengths = storage.block_lengths
-    if where is None or not lengths:
-        return list(itertools.starmap(Part, enumerate(lengths))), frozenset()
-
-    def scan(block: int) -> Entry:
-        passing = where.passes_in(storage, block) if lengths[block] else np.empty(0, bool)
-        count = int(passing.sum())
-        return {"counts": np.array([count]), "bits": np.packbits(passing if 0 < count < len(passing) else passing[:0])}
-
-    def joined_scans(read: Callable[[int], Entry]) -> Entry:
-        found = with_progress(_in_order(storage, read, len(lengths)), "Filtering: {} blocks", len(lengths))
-        # Copied as they come, since a process may map only so many files.
-        copies = [{name: np.array(values) for name, values in each.items()} for each in found]
-        return {name: np.concatenate([each[name] for each in copies]) for name in ("counts", "bits")}
-
-    if not (cache.is_shared and where.is_named_by_text):
-        return list(_parts_of(joined_scans(scan), lengths)), frozenset()
-    text = where.text
-    keys = [key_of(storage.block_key(block), "where", text) for block in range(len(lengths))]
-
-    def recall(block: int) -> Entry:
-        return cache.get_once(Parcel(keys[block], functools.partial(scan, block)))
-
-    # A block's entry serves later snapshots. The table's is one file, and so cheap to keep from eviction.
-    whole = Parcel(key_of(*keys), functools.partial(joined_scans, recall))
-    return list(_parts_of(cache.get_once(whole), lengths)), frozenset([whole.key])
-
-
-def _parts_of(scans: Entry, lengths: Sequence[int]) -> Iterator[Part]:
-    """`scans` has bits only for the blocks in which some rows pass and some do not."""
-    end = 0
-    for block, count in enumerate(scans["counts"].tolist()):
-        start, end = end, end + (-(-lengths[block] // 8) if 0 < count < lengths[block] else 0)
-        yield Part(block, count, np.array(scans["bits"][start:end]) if start < end else None)
-
-
-def _in_order(storage: Storage, read: Callable[[int], T], count: int) -> Iterator[T]:
-    """`read` of each number below `count`. Of a remote storage, a few are asked for at once."""
-    if not storage.is_remote:
-        yield from map(read, range(count))
-        return
-    with ThreadPoolExecutor(_REMOTE_SCANS) as pool:
-        for start in range(0, count, _REMOTE_SCANS):
-            yield from pool.map(read, range(start, min(start + _REMOTE_SCANS, count)))

@@ -1,7 +1,8 @@
 """What a table format must offer for its rows to become samples."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 import numpy.typing as npt
@@ -9,6 +10,10 @@ import pyarrow as pa
 
 from planned_fetch.identity.description import Description
 from planned_fetch.sources.meter import Meter
+
+_T = TypeVar("_T")
+
+_REMOTE_SCANS = 8
 
 
 class Storage(Protocol):
@@ -57,3 +62,13 @@ class HasVideo(Protocol):
 
     def read_frames(self, references: Sequence[bytes]) -> list[npt.NDArray[np.uint8]]:
         """The pixels that these cells stand for, as [channel, height, width]."""
+
+
+def scan_in_order(storage: Storage, read: Callable[[int], _T], count: int) -> Iterator[_T]:
+    """`read` of each number below `count`. Of a remote storage, a few are asked for at once."""
+    if not storage.is_remote:
+        yield from map(read, range(count))
+        return
+    with ThreadPoolExecutor(_REMOTE_SCANS) as pool:
+        for start in range(0, count, _REMOTE_SCANS):
+            yield from pool.map(read, range(start, min(start + _REMOTE_SCANS, count)))
