@@ -6,6 +6,7 @@ task names it.
 
 import collections
 import contextlib
+import ctypes
 import mmap
 import os
 import tempfile
@@ -20,13 +21,16 @@ Bytes = npt.NDArray[np.uint8]
 
 _FIRST_SIZE_BYTES = 2**28
 _MAX_IDLE_REPLIES = 128
+# From the C library, since conda's Python is built without `os.memfd_create`.
+_memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)
+_MFD_CLOEXEC = 1
 
 
 def nameless_file() -> int:
     """A descriptor that leaves nothing behind, however its holders end, and takes nothing from /dev/shm."""
-    if hasattr(os, "memfd_create"):
-        with contextlib.suppress(OSError):  # Some sandboxes forbid the call.
-            return os.memfd_create("planned_fetch")
+    # Some sandboxes forbid the call.
+    if _memfd_create and (descriptor := int(_memfd_create(b"planned_fetch", _MFD_CLOEXEC))) >= 0:
+        return descriptor
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
