@@ -39,7 +39,7 @@ def follow_lightning(folder):
 def follow_transformers(folder):
     """The steps of the first trainer, and of the one over packs."""
     model = GPT2LMHeadModel(GPT2Config(vocab_size=8, n_positions=2048, n_embd=4, n_layer=1, n_head=1))
-    arguments = TrainingArguments("run", num_train_epochs=1, use_cpu=True, report_to="none", disable_tqdm=True)
+    arguments = TrainingArguments(str(folder), num_train_epochs=1, use_cpu=True, report_to="none", disable_tqdm=True)
     dataset = [{"input_ids": torch.arange(8), "labels": torch.arange(8)}] * 20
     with following("docs/guides/transformers.md", folder) as page:
         page.run("trainer.train", model=model, arguments=arguments, dataset=dataset, held_out=dataset, resuming=False)
