@@ -13,6 +13,8 @@ MAIN_PATHS := $(if $(TEST_PATHS),$(filter-out $(ARROW_PATHS),$(TEST_PATHS)),test
 PYTEST_OPTIONS := $(filter-out $(TEST_PATHS),$(ARGS))
 # pytest exits with 5 if it selects no test, which a filter for the other environment's tests causes.
 OR_NONE_SELECTED := $(if $(and $(ARGS),$(MAIN_PATHS),$(ARROW_PATHS)),|| [ $$? = 5 ])
+# Three processes keep two cores busy, since many tests wait. ARGS="-n 0" runs them in one.
+PYTEST := -m pytest -n 3 --no-loadscope-reorder
 
 export AWS_EC2_METADATA_DISABLED := true
 
@@ -23,12 +25,15 @@ demo: $(VENV)/has-examples
 
 test: $(if $(MAIN_PATHS),test-main) $(if $(ARROW_PATHS),test-arrow)
 
+# The tests start many interpreters, and each would compile the package again.
+test-main test-arrow: export PYTHONDONTWRITEBYTECODE :=
+
 test-main: $(VENV)/has-test
-	$(BIN)/python -m pytest $(MAIN_PATHS) $(PYTEST_OPTIONS) $(OR_NONE_SELECTED)
+	$(BIN)/python $(PYTEST) $(MAIN_PATHS) $(PYTEST_OPTIONS) $(OR_NONE_SELECTED)
 
 # Ray Train and Hugging Face datasets need a newer pyarrow than pypaimon allows.
 test-arrow: $(ARROW_VENV)/has-test-arrow
-	$(ARROW_VENV)/bin/python -m pytest $(ARROW_PATHS) $(PYTEST_OPTIONS) $(OR_NONE_SELECTED)
+	$(ARROW_VENV)/bin/python $(PYTEST) $(ARROW_PATHS) $(PYTEST_OPTIONS) $(OR_NONE_SELECTED)
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Datasets and comparisons that many tests share. At the top level of a module, so that they can be pickled."""
 
+import fcntl
 import multiprocessing
 import os
 import random
@@ -72,6 +73,14 @@ class Journal:
     def write(self, *words):
         with self.path.open("a") as file:
             file.write(" ".join(map(str, words)) + "\n")
+
+    def claim(self, word, times=1):
+        """True for the first `times` callers only, though they come at once."""
+        with self.path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if is_granted := self.lines().count([word]) < times:
+                self.write(word)
+        return is_granted
 
     def lines(self):
         return [

@@ -1,6 +1,5 @@
 """Running a function on several real ranks, with gloo on the loopback interface."""
 
-import multiprocessing
 import os
 import pickle
 import socket
@@ -10,18 +9,16 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "MASTER_ADDR": "127.0.0.1"}
+from tests.forks import FORK_SERVER
 
-# One import of torch serves every rank of every test.
-_CONTEXT = multiprocessing.get_context("forkserver")
+LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "MASTER_ADDR": "127.0.0.1"}
 
 
 def on_ranks(world_size, function, *arguments):
     """Each rank's `function(rank, *arguments)`, or the exception that it raised."""
-    _CONTEXT.set_forkserver_preload(["torch", "planned_fetch.integrations.data_loader", "tests.datasets"])
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
-            _CONTEXT.Process(target=_run, args=(rank, world_size, Path(folder), function, arguments))
+            FORK_SERVER.Process(target=_run, args=(rank, world_size, Path(folder), function, arguments))
             for rank in range(world_size)
         ]
         try:

@@ -1,14 +1,11 @@
 """Reading by the plan: how much is read, when, and that it changes no sample."""
 
 import itertools
-import os
 import re
-import signal
 import warnings
 from unittest import mock
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -37,7 +34,7 @@ from tests.cache.tables import (
     read_steps,
     write_numbers,
 )
-from tests.datasets import FORK, FORK_THREADS, INLINE, SPAWN, THREADS
+from tests.datasets import FORK, FORK_THREADS, INLINE, SPAWN, THREADS, worker_processes
 from tests.paimon_tables import episodes, write_table
 from tests.ranks import on_ranks
 from tests.sources.comparing import assert_same
@@ -157,11 +154,11 @@ def test_keys_off_the_plan_and_seeks_give_the_right_rows(numbers):
 
 def test_killed_workers_change_no_batch(numbers, tmp_path):
     dataset, planner = open_rows(numbers, True, tmp_path)
-    before, steps = set(psutil.Process().children()), itertools.count()
+    before, steps = set(worker_processes()), itertools.count()
 
     def kill_now_and_then():
         if next(steps) % 60 == 1:
-            os.kill(min(child.pid for child in set(psutil.Process().children()) - before), signal.SIGKILL)
+            next(worker for worker in worker_processes() if worker not in before).kill()
 
     assert read_steps(dataset, planner, range(170), kill_now_and_then, num_workers=2).restarts == 3
 

@@ -1,4 +1,4 @@
-"""Runs an example unchanged, and notes what `endless` delivers: `-m tests.examples.recording RECORDS SCRIPT ...`."""
+"""Runs an example unchanged, and notes what `endless` delivers: `recording.py RECORDS SCRIPT ...`."""
 
 import json
 import runpy

@@ -8,14 +8,15 @@ import torch
 
 from examples.train_language_model import CONTEXT, LanguageModel, make_loader
 from planned_fetch import PackCollator
+from tests.examples import recording
 from tests.examples.running import EXAMPLES
-from tests.integrations.torchrun import torchrun
+from tests.integrations.torchrun import forking_torchrun
 
 
 def run_until(step, folder, rank_count):
     """What it printed. What its ranks were given is added to the folder's records."""
     script = EXAMPLES / "train_language_model.py"
-    job = torchrun(rank_count, "-m", "tests.examples.recording", folder / "records", script, folder, f"--steps={step}")
+    job = forking_torchrun(rank_count, recording.__file__, folder / "records", script, folder, f"--steps={step}")
     assert job.returncode == 0, job.stdout
     return job.stdout
 

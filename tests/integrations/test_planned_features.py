@@ -120,7 +120,7 @@ def test_gather_results_has_each_key_of_mixtures_and_packs_once_in_order():
     assert on_ranks(2, gather_keys) == [[sorted(names_of(planner.plan(0))) for planner in planners]] * 2
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_gather_results_knows_the_size_of_an_amended_epoch():
     loader = amended_loader()
     for steps, samples in zip(AMENDED_EPOCHS, [17, 4, 0, 5, 27], strict=True):

@@ -13,14 +13,15 @@ from torch import nn
 from planned_fetch import DataLoader
 from tests.datasets import AllRandomness, make_loader
 from tests.examples.running import EXAMPLES
-from tests.integrations.torchrun import torchrun
+from tests.integrations import torchrun_jobs
+from tests.integrations.torchrun import forking_torchrun, torchrun
 from tests.integrations.torchrun_jobs import EPOCHS, GLOBAL_BATCH_SIZE, LENGTH
 from tests.ranks import on_ranks
 
 
-def run_job(name, folder, rank_count, *flags, is_killed=False, **keywords):
+def run_job(name, folder, rank_count, *flags, launch=forking_torchrun, is_killed=False, **keywords):
     """The records of this run alone."""
-    job = torchrun(rank_count, *flags, "-m", "tests.integrations.torchrun_jobs", name, folder, json.dumps(keywords))
+    job = launch(rank_count, *flags, torchrun_jobs.__file__, name, folder, json.dumps(keywords))
     assert job.returncode == is_killed, job.stdout
     assert not is_killed or "SIGKILL" in job.stdout, job.stdout
     records = [json.loads(line) for line in (folder / "records").read_text().splitlines()]

@@ -4,11 +4,11 @@ A framework takes seconds to import, so one host process imports it and forks ev
 """
 
 import concurrent.futures
+import gc
 import importlib
 import multiprocessing
 import os
 import pickle
-import runpy
 import sys
 import tempfile
 import traceback
@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from planned_fetch import DataLoader, Mixture, Packed, PlannedSampleLoader, Planner
 from tests.examples.running import EXAMPLES
+from tests.forks import FORK_SERVER, as_main
 from tests.ranks import LOOPBACK
 
 OFFLINE = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
@@ -130,8 +131,7 @@ def joined_steps(batches_by_rank, micro_batches=1):
 
 class Host:
     def __init__(self, module):
-        context = multiprocessing.get_context("spawn")
-        self._pool = concurrent.futures.ProcessPoolExecutor(1, context, _import, (module,))
+        self._pool = concurrent.futures.ProcessPoolExecutor(1, FORK_SERVER, _import, (module,))
         self._module = module
 
     def __enter__(self):
@@ -158,18 +158,18 @@ class Host:
 
 
 def _example(name, arguments, output):
-    sys.argv = [name, *map(str, arguments)]
     with open(output, "a") as sys.stdout:
-        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        as_main(EXAMPLES / name, *arguments)
     sys.stdout = sys.__stdout__
 
 
 def _import(module):
     os.environ.update(OFFLINE | LOOPBACK)
     torch.set_num_threads(1)
-    # Every optimizer imports it, which takes seconds.
-    importlib.import_module("torch._dynamo")
+    gc.disable()
     importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
 
 
 def _fork(module, name, world_size, arguments, keywords):

@@ -77,6 +77,10 @@ def is_gone(process):
         return True
 
 
+def held_in_shm(process):
+    return [file.path for file in process.memory_maps() + process.open_files() if file.path.startswith("/dev/shm/")]
+
+
 @pytest.mark.parametrize(
     ("ending", "method"),
     [
@@ -105,11 +109,12 @@ def test_no_worker_outlives_its_trainer(ending, method, journal):
             print("waiting", flush=True)
             list(first)
         """
-    shared_before = set(os.listdir("/dev/shm"))
     with start_script(script, stdin=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True) as trainer:
         assert trainer.stdout.readline() == "running\n"
         wait_until(journal.lines)
         children = psutil.Process(trainer.pid).children(recursive=True)
+        # What they hold, and not a listing, in which other programs' files come and go.
+        shared_files = [path for process in [psutil.Process(trainer.pid), *children] for path in held_in_shm(process)]
         print(ending, file=trainer.stdin, flush=True)
         if ending in ("kill", "ctrl-c"):
             trainer.stdout.readline()
@@ -118,7 +123,7 @@ def test_no_worker_outlives_its_trainer(ending, method, journal):
         errors = trainer.stderr.read()
     assert len(children) >= 3
     assert errors.count("Traceback") == (ending in ("ctrl-c", "raise"))
-    assert set(os.listdir("/dev/shm")) <= shared_before
+    assert shared_files == []
 
 
 class Interrupting(Numbers):
@@ -127,9 +132,9 @@ class Interrupting(Numbers):
         self.journal, self.trainer = journal, os.getpid()
 
     def __getitem__(self, index):
-        if index == 0 and not self.journal.lines():
-            self.journal.write("sent")
-            os.kill(self.trainer, signal.SIGINT)
+        if index == 0:
+            if self.journal.claim("sent"):
+                os.kill(self.trainer, signal.SIGINT)
             wait_until(lambda: len(self.journal.lines()) > 1)
         return index
 

@@ -92,8 +92,7 @@ class Faulty(OwnRandomness):
         self.fault, self.journal, self.times = fault, journal, times
 
     def __getitem__(self, index):
-        if index == 9 and len(self.journal.lines()) < self.times:
-            self.journal.write("fault")
+        if index == 9 and self.journal.claim("fault", self.times):
             self.fault()
         return super().__getitem__(index) | {"large": np.full(10_000, index)}
 
@@ -131,7 +130,9 @@ def test_so_is_one_that_was_not_forked(execution, journal):
 @pytest.mark.parametrize("execution", [FORK, FORK_THREADS])
 @pytest.mark.parametrize("kind", [Faulty, FaultyInBulk])
 def test_a_batch_read_with_care_is_the_same_batch(kind, execution, journal):
-    assert two_epochs(kind(kill, journal, times=2), **execution) == (quiet(kind, journal), 2)
+    # Persistent workers would read ahead into the next epoch, and might meet the second fault there.
+    found = two_epochs(kind(kill, journal, times=2), persistent_workers=False, **execution)
+    assert found == (quiet(kind, journal), 2)
 
 
 def test_a_replacement_runs_the_hooks_too(journal, tmp_path):
@@ -208,13 +209,16 @@ def test_a_sample_that_always_hangs_is_named_with_the_stack(kind, execution, jou
     assert (caught.value.key, caught.value.step, loader.step) == (SampleKey(9), 2, 2)
 
 
-def test_starting_up_does_not_count_against_the_timeout():
+def test_starting_up_does_not_count_against_the_timeout(caplog):
     with make_loader(OwnRandomness(4), num_workers=1, multiprocessing_context="spawn", timeout=0.3) as loader:
-        assert (len(list(loader)), loader.stats().restarts) == (1, 0)
+        assert len(list(loader)) == 1
+    # Not the count of restarts, since on a busy machine any other stage may take that long.
+    assert "starting up" not in caplog.text
 
 
 def wait_for_a_line(journal):
-    wait_until(journal.lines)
+    """One about this very wait: a busy machine makes others long too."""
+    wait_until(lambda: "in wait_for_a_line" in journal.path.read_text())
 
 
 @pytest.mark.parametrize("execution", [INLINE, THREADS, FORK, FORK_THREADS])
@@ -248,15 +252,15 @@ def unavailable():
     raise ConnectionError("503")
 
 
-def test_pauses_between_retries_do_not_count_against_the_timeout(journal):
+def test_pauses_between_retries_do_not_count_against_the_timeout(journal, caplog):
     loader = make_loader(Faulty(unavailable, journal, times=100), num_workers=1, timeout=0.5, io_retries=4)
     with loader, pytest.raises(FetchError, match="503"):
         list(loader)
-    assert loader.stats().restarts == 0
+    assert "pausing" not in caplog.text
 
 
 def test_a_worker_that_never_starts_is_replaced_in_the_end(journal, monkeypatch):
     monkeypatch.setitem(scheduler._ALLOWANCES_S, Stage.STARTING, 1.0)
-    monkeypatch.setattr(serving, "_keep_freed_memory", lambda: journal.lines() or (journal.write("stuck"), hang()))
+    monkeypatch.setattr(serving, "_keep_freed_memory", lambda: journal.claim("stuck") and hang())
     with make_loader(OwnRandomness(4), num_workers=1, timeout=0.3) as loader:
         assert (len(list(loader)), loader.stats().restarts > 0) == (1, True)
