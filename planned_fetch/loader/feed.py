@@ -1,11 +1,17 @@
 """The batches that one rank wants of a planner."""
 
+from itertools import accumulate, pairwise
+
 import attrs
 
 from planned_fetch.planning.inquiries import settings_at, shares_of_steps
 from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.planner import Planner
 from planned_fetch.planning.units import Units
+from planned_fetch.workers.tasks import Task
+
+# Fewer, and a plan for each is quicker than planning them together.
+_MIN_PLANNED_TOGETHER = 4
 
 
 @attrs.frozen
@@ -40,3 +46,18 @@ class Feed:
             return keys, counts.tolist()
         each = [self.plan(number).keys._columns() for number in numbers]
         return Units.joined(each), [len(keys.indices) for keys in each]
+
+    def tasks(self, numbers: range, first_id: int) -> list[tuple[Task, StepPlan | None]]:
+        """A task for each of these batches, with its plan if that had to be made."""
+        found: list[tuple[Task, StepPlan | None]] = []
+        share = self.rank, self.world_size
+        while rest := numbers[len(found) :]:
+            plan = self.plan(rest[0])
+            task = Task(first_id + len(found), plan.step, plan.epoch, 0, self.collate, plan.keys._columns(), share)
+            found.append((task, plan))
+            if len(rest) > _MIN_PLANNED_TOGETHER and (alike := rest[1 : self.stop_of(plan.epoch) - rest[0]]):
+                keys, sizes = self.keys(alike)
+                for number, bounds in zip(alike, pairwise(accumulate(sizes, initial=0)), strict=True):
+                    step, own = number // self.micro_batches, keys.take_keys(slice(*bounds))
+                    found.append((Task(first_id + len(found), step, plan.epoch, 0, self.collate, own, share), None))
+        return found

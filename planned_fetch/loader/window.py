@@ -1,5 +1,6 @@
 """The steps in flight, delivered in order."""
 
+import itertools
 import os
 import time
 import weakref
@@ -143,10 +144,11 @@ class Window:
                 return None, self._deliver_cut(number)
         pool = self.pool
         stop = number + 1 if pool.is_inline else MAX_INT64 if pool.reads_across_epochs else feed.stop_of(epoch)
-        scheduler.collect()
         if not self._entries:
             self._fill(scheduler, feed, stop, batch_size)
         head = self._entries[0]
+        if head.ticket.outcome is None:
+            scheduler.collect()
         while head.ticket.outcome is None:
             scheduler.wait_for(head.ticket)
             if head.ticket.outcome is None:
@@ -160,19 +162,23 @@ class Window:
         return head.plan, value
 
     def _fill(self, scheduler: Scheduler, feed: Feed, stop: int, batch_size: int) -> None:
-        room = self._depth.allowed(batch_size, scheduler.recent_peak_bytes) - len(self._entries)
-        for number in range(self._next_number, min(stop, self._next_number + room)):
-            plan = feed.plan(number)
-            share = feed.rank, feed.world_size
-            task = Task(scheduler.next_task_id, plan.step, plan.epoch, 0, feed.collate, plan.keys._columns(), share)
-            self._entries.append(_Entry(scheduler.submit(task), plan))
-            self._next_number = number + 1
+        room = self._depth.room(len(self._entries), batch_size, scheduler.recent_peak_bytes, scheduler.has_quick_tasks)
+        numbers = range(self._next_number, min(stop, self._next_number + room))
+        if not numbers:
+            return
+        if self._entries and self._entries[0].ticket.outcome is not None:
+            # The trainer is not waiting, so nothing else tells which workers have the least to do.
+            scheduler.collect()
+        planned = feed.tasks(numbers, scheduler.next_task_id)
+        tickets = scheduler.submit([task for task, _ in planned])
+        self._entries.extend(_Entry(ticket, plan) for ticket, (_, plan) in zip(tickets, planned, strict=True))
+        self._next_number = numbers.stop
 
     def _read_span(self, scheduler: Scheduler, feed: Feed, numbers: range, epoch: int) -> None:
         """If anything is amiss, nothing is kept: a task for each batch will meet it again, at its own step."""
         keys, sizes = feed.keys(numbers)
         task = Task(scheduler.next_task_id, numbers.start // feed.micro_batches, epoch, 0, True, keys)
-        done = scheduler.outcome_of(scheduler.submit(task))
+        done = scheduler.outcome_of(*scheduler.submit([task]))
         if not isinstance(done, Done) or done.replacements:
             self._spans.give_up()
         elif batches := self._spans.cut(done.parcel.open(), sizes):
@@ -184,7 +190,7 @@ class Window:
         return batch if self._stager is None else self._stager.hand_over(self._stager.stage(batch))
 
     def _fetch(self, scheduler: Scheduler, requests: Sequence[Request]) -> list[Any]:
-        tickets = [scheduler.submit(request.as_task(scheduler.next_task_id)) for request in requests]
+        tickets = scheduler.submit(list(map(Request.as_task, requests, itertools.count(scheduler.next_task_id))))
         values = []
         for ticket in tickets:
             scheduler.outcome_of(ticket)

@@ -6,7 +6,7 @@ import queue
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -59,8 +59,8 @@ class InlineExecutor:
         self._watcher = threading.Thread(target=self._watch, args=(watch,), name="planned_fetch-watch", daemon=True)
         self._watcher.start()
 
-    def submit(self, worker: int, task: Task) -> None:
-        self._tasks.append(task)
+    def submit(self, worker: int, tasks: Sequence[Task]) -> None:
+        self._tasks.extend(tasks)
 
     def poll(self, timeout_s: float) -> list[Event]:
         if timeout_s and self._tasks:
@@ -112,20 +112,20 @@ class ThreadExecutor:
         self._before_suspicion: GlobalStates | None = None
         self._hire()
 
-    def submit(self, worker: int, task: Task) -> None:
+    def submit(self, worker: int, tasks: Sequence[Task]) -> None:
         if self._unstarted is not None:
             # The first reads wait for the trainer to wait, so that all of them are watched.
-            self._unstarted.append(task)
+            self._unstarted.extend(tasks)
             return
-        self._under_way.append(task)
-        self._crew.submit(task)
+        self._under_way.extend(tasks)
+        for task in tasks:
+            self._crew.submit(task)
 
     def poll(self, timeout_s: float) -> list[Event]:
         before = GlobalStates() if timeout_s and self._is_watched else None
         if timeout_s and self._unstarted is not None:
             unstarted, self._unstarted = self._unstarted, None
-            for task in unstarted:
-                self.submit(0, task)
+            self.submit(0, unstarted)
         suspects = list(self._under_way)
         self._collect(timeout_s)
         if before is not None and before.have_moved():
@@ -186,8 +186,7 @@ class ThreadExecutor:
     def _investigate(self, suspects: list[Task], before: GlobalStates) -> None:
         if self._before_suspicion is None:
             self._before_suspicion = before
-            for task in suspects:
-                self.submit(0, task)
+            self.submit(0, suspects)
             return
         self.close()
         self._before_suspicion.restore()

@@ -1,6 +1,7 @@
 """A batch as a pickle, with its large arrays beside it in the arena."""
 
 import copyreg
+import ctypes
 import io
 import math
 import pickle
@@ -16,6 +17,9 @@ from planned_fetch.workers.reader import Memory
 
 # Smaller leaves are copied, so that keeping a label does not keep a slot.
 MIN_SHARED_BYTES = 2**15
+
+# A name is quicker to pickle than the dtype.
+_DTYPES_BY_NAME = {str(value): value for value in vars(torch).values() if type(value) is torch.dtype}
 
 # A slot's offset, and how many of its bytes are in use.
 Extent = tuple[int, int]
@@ -93,17 +97,20 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
         # Keep the layout, such as channels-last: it decides which kernels the trainer runs.
         order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
         return torch.permute, (tensor.permute(order).contiguous(), np.argsort(order).tolist())
+    if tensor.nbytes < MIN_SHARED_BYTES and not (tensor.is_conj() or tensor.is_neg()):
+        data = ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+        return _small_tensor, (data, str(tensor.dtype), tuple(tensor.shape))
     try:
-        return _tensor_from, (tensor.numpy(),)
+        return torch.from_numpy, (tensor.numpy(),)
     except (TypeError, RuntimeError):  # A dtype that NumPy lacks, or a pending conjugation.
         raw = tensor.resolve_conj().resolve_neg().as_strided([tensor.numel()], [1]).view(torch.uint8)
         return _reinterpret, (raw, tensor.dtype, tuple(tensor.shape))
 
 
-def _tensor_from(array: npt.NDArray[Any]) -> torch.Tensor:
-    tensor = torch.from_numpy(array)
-    # A slot begins on a page. Anything else is cloned, to be aligned as torch aligns its own memory.
-    return tensor if array.nbytes >= MIN_SHARED_BYTES else tensor.clone()
+def _small_tensor(data: bytes, dtype_name: str, shape: tuple[int, ...]) -> torch.Tensor:
+    tensor = allocate_private(shape, _DTYPES_BY_NAME[dtype_name])
+    ctypes.memmove(tensor.data_ptr(), data, len(data))
+    return tensor
 
 
 def _reinterpret(raw: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:

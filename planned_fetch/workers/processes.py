@@ -8,6 +8,7 @@ import select
 import socket
 import time
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from planned_fetch.workers.arena import Leases, nameless_file
@@ -165,9 +166,9 @@ class ProcessExecutor:
             self.close()
             raise
 
-    def submit(self, worker: int, task: Task) -> None:
+    def submit(self, worker: int, tasks: Sequence[Task]) -> None:
         chosen = self._workers[worker]
-        chosen.channel.send((task.to_wire(), chosen.leases.take_ended()))
+        chosen.channel.send(([task.to_wire() for task in tasks], chosen.leases.take_ended()))
 
     def poll(self, timeout_s: float) -> list[Event]:
         events: list[Event] = []

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import attrs
 
@@ -75,14 +75,24 @@ class Scheduler:
         self.recent_peak_bytes: int | None = None
         self._executor = make_executor(self._look_for_stalls)
 
-    def submit(self, task: Task) -> Ticket:
-        """Give the task, whose id is `next_task_id`, to the worker with the least to do."""
-        loads = list(map(len, self._unfinished))
-        ticket = Ticket(task, loads.index(min(loads)))
-        self.next_task_id += 1
-        self._tickets[task.id] = self._unfinished[ticket.worker][task.id] = ticket
-        self._executor.submit(ticket.worker, task)
-        return ticket
+    @property
+    def has_quick_tasks(self) -> bool:
+        return self._recent_task_s < _QUICK_TASK_S
+
+    def submit(self, tasks: Sequence[Task]) -> list[Ticket]:
+        """Give each task to the worker with the least to do. Their ids count from `next_task_id`."""
+        loads, tickets = list(map(len, self._unfinished)), []
+        by_worker: dict[int, list[Task]] = {}
+        for task in tasks:
+            worker = loads.index(min(loads))
+            loads[worker] += 1
+            tickets.append(Ticket(task, worker))
+            self._tickets[task.id] = self._unfinished[worker][task.id] = tickets[-1]
+            by_worker.setdefault(worker, []).append(task)
+        self.next_task_id += len(tasks)
+        for worker, own in by_worker.items():
+            self._executor.submit(worker, own)
+        return tickets
 
     def collect(self) -> None:
         """Take in what has happened, without waiting."""
@@ -124,8 +134,7 @@ class Scheduler:
 
     def _nap(self) -> None:
         """Being woken for each quick task costs the workers a fifth of their time, so let a few pile up."""
-        backlog = min(map(len, self._unfinished))
-        if self._recent_task_s < _QUICK_TASK_S and backlog >= _MIN_BACKLOG_TO_NAP:
+        if self.has_quick_tasks and (backlog := min(map(len, self._unfinished))) >= _MIN_BACKLOG_TO_NAP:
             time.sleep(min(_MAX_NAP_S, self._recent_task_s * backlog / 2))
 
     def _handle(self, events: list[Event]) -> None:
@@ -208,7 +217,7 @@ class Scheduler:
                     self._settle(ticket, FetchError(message + trace, task.key_at(places[0]), task.step))
                     continue
                 ticket.task = attrs.evolve(task, careful=record.calls_for_care)
-            self._executor.submit(worker, ticket.task)
+            self._executor.submit(worker, [ticket.task])
 
     def _describe(self, activities: list[Activity]) -> str:
         known = [(ticket, activity) for activity in activities if (ticket := self._tickets.get(activity.task_id))]

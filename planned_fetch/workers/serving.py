@@ -130,8 +130,7 @@ class _Server:
         while (messages := self._channel.receive()) is not None:
             for _, ended_leases in messages:
                 self._slots.release(ended_leases)
-            for wire, _ in messages:
-                task = Task.from_wire(wire)
+            for task in (Task.from_wire(wire) for wires, _ in messages for wire in wires):
                 if init_error is None:
                     start(task)
                 else:

@@ -1,7 +1,7 @@
 """What passes between the scheduler and an executor."""
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -170,7 +170,7 @@ Event = Done | Failed | Died
 class Executor(Protocol):
     """Somewhere that tasks run. Order, retries, timeouts and cancellation are the scheduler's."""
 
-    def submit(self, worker: int, task: Task) -> None: ...
+    def submit(self, worker: int, tasks: Sequence[Task]) -> None: ...
 
     def poll(self, timeout_s: float) -> list[Event]:
         """What has happened, waiting up to `timeout_s` for the first of it."""
