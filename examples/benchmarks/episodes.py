@@ -16,7 +16,6 @@ EPISODE_LENGTH = 400
 COMMITS = 10
 FLOATS = 14
 FRAME_OFFSETS = {"state": [-1, 0], "action": list(range(16))}
-PEER = "pypaimon, StatefulDataLoader"
 
 
 def frames_of(episode_count):

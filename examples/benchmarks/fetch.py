@@ -4,7 +4,7 @@ import itertools
 from functools import partial
 
 import torch
-from harness import OURS, compare, grid, options
+from harness import OURS, TORCH, compare, grid, options
 from synthetic import Small, SmallTensors
 
 from planned_fetch import PlannedSampleLoader, Planner
@@ -23,11 +23,15 @@ def fetch_samples(dataset, num_workers):
             yield loader.fetch_samples(planner.plan(step).keys)
 
 
-def torch_iterator_per_call(dataset, collate_fn, num_workers, tasks):
-    """Persistent workers, and a batch sampler that is refilled for each call."""
+def torch_iterator_per_call(dataset, collates, num_workers, tasks):
+    """Persistent workers, and a batch sampler that is refilled for each call. It may collate, if that is quicker."""
     planner, requests, size = plan_for(dataset), [], BATCH_SIZE // tasks
     loader = torch.utils.data.DataLoader(
-        dataset, batch_sampler=requests, collate_fn=collate_fn, num_workers=num_workers, persistent_workers=True
+        dataset,
+        batch_sampler=requests,
+        collate_fn=None if collates else list,
+        num_workers=num_workers,
+        persistent_workers=True,
     )
     for step in itertools.count():
         indices = [key.dataset_index for key in planner.plan(step).keys]
@@ -37,11 +41,10 @@ def torch_iterator_per_call(dataset, collate_fn, num_workers, tasks):
 
 if __name__ == "__main__":
     # torch sends each tensor through a shared segment of its own but pickles arrays, so both are measured.
-    for title, dataset in [("fetch, samples of tensors", SmallTensors()), ("fetch, samples of arrays", Small())]:
-        tried = grid(num_workers=[2], tasks=[1, 2])
+    for title, dataset in [("fetch, tensors", SmallTensors()), ("fetch, arrays", Small())]:
+        tried = grid(num_workers=[2], tasks=[1, 2], collates=[True, False])
         contenders = {
             OURS: (partial(fetch_samples, dataset), grid(num_workers=[2])),
-            "torch per call, collated": (partial(torch_iterator_per_call, dataset, None), tried),
-            "torch per call, samples": (partial(torch_iterator_per_call, dataset, list), tried),
+            TORCH: (partial(torch_iterator_per_call, dataset), tried),
         }
         compare(title, contenders, BATCH_SIZE, options(__doc__))

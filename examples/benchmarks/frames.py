@@ -1,4 +1,4 @@
-"""Windows with a 224x224 JPEG from a Paimon table, decoded: how much of the cores goes to decoding."""
+"""Windows with a 224x224 JPEG of 27 kB from a Paimon table, decoded: how much of the cores goes to decoding."""
 
 import io
 import itertools
@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 import torch
-from episodes import BATCH_SIZE, PEER, both_datasets, frames_of, temporary_table
-from harness import OURS, compare, grid, options
-from loaders import ours, stateful_loader
+from episodes import BATCH_SIZE, both_datasets, frames_of, temporary_table
+from harness import LIMIT, OURS, compare, grid, options
+from loaders import ours, peers
 from PIL import Image
 
 EPISODE_COUNT = 50
@@ -74,12 +74,12 @@ def main(arguments):
         our_frames, their_frames = both_datasets(table, image=decode)
         contenders = {
             OURS: (partial(ours, our_frames, BATCH_SIZE), grid(num_workers=[2])),
-            PEER: (partial(stateful_loader, their_frames, BATCH_SIZE), grid(num_workers=[0, 2, 4])),
-            "decoding alone (the limit)": (partial(decoding_alone, jpegs), grid(processes=[2])),
+            LIMIT: (partial(decoding_alone, jpegs), grid(processes=[2])),
+            **peers(their_frames, BATCH_SIZE, [2]),
         }
-        compare(f"frames of {rows['image'].nbytes / len(rows) / 1000:.0f} kB", contenders, BATCH_SIZE, arguments)
+        compare("frames", contenders, BATCH_SIZE, arguments)
 
 
 if __name__ == "__main__":
     # Many short turns, since the speed of shared cores drifts by more than the difference that is measured.
-    main(options(__doc__, seconds=2.0, rounds=11))
+    main(options(__doc__, seconds=2.0, rounds=7))

@@ -1,7 +1,8 @@
-"""Image-sized samples, 2 workers each: the cost of moving 19 MB batches."""
+"""Image-sized samples: the cost of moving 19 MB batches."""
 
-from small import main
+from harness import options
+from small import compare_with
 from synthetic import Large
 
 if __name__ == "__main__":
-    main("large", Large())
+    compare_with(2, "large", Large(), options(__doc__), with_cpu=True)

@@ -1,8 +1,9 @@
-"""Seconds and memory from `load_state_dict` to the first batch, each in a new process with 2 workers."""
+"""The time from making a loader to its first batch, afresh and from a checkpoint, each in a new process."""
 
+import importlib
+import itertools
 import json
-import resource
-import statistics
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -10,88 +11,106 @@ import time
 from pathlib import Path
 
 import torch
-from harness import OURS, options
+from harness import GRAIN, OURS, TORCH, TORCHDATA, ZEPHON, options, record
+from loaders import grain_batches, zephon_pipeline
 from synthetic import Small
 
 from planned_fetch import PlannedSampleLoader, Planner
 
 BATCH_SIZE = 32
-PEER = "StatefulDataLoader"
-# The contender, the dataset's length, and how many epochs into the run the checkpoint is.
+SAVED_AT_STEP = 1000
+RESUMERS = [OURS, TORCHDATA, GRAIN, ZEPHON]
+# Whether it resumes, the dataset's length as a power of ten, the workers, and who can do it.
 CASES = [
-    (OURS, 10**6, 0.001),
-    (OURS, 10**6, 0.5),
-    (OURS, 10**7, 0.5),
-    (OURS, 10**12, 0.001),
-    (OURS, 10**12, 0.5),
-    (OURS, 10**12, 1000.5),
-    (PEER, 10**6, 0.5),
-    (PEER, 10**7, 0.001),
-    (PEER, 10**7, 0.5),
+    *((False, 6, workers, [OURS, TORCH, TORCHDATA, GRAIN, ZEPHON]) for workers in (0, 2)),
+    *((True, 7, workers, RESUMERS) for workers in (0, 2)),
+    # The others would make an array of the dataset's length.
+    (True, 12, 2, [OURS, GRAIN]),
 ]
 
 
-def make_loader(name, length, num_workers=2):
-    dataset = Small(length)
-    if name == OURS:
-        return PlannedSampleLoader(dataset, Planner(dataset, global_batch_size=BATCH_SIZE), num_workers=num_workers)
+def start_ours(dataset, workers, state):
+    loader = PlannedSampleLoader(dataset, Planner(dataset, global_batch_size=BATCH_SIZE), num_workers=workers)
+    if state:
+        loader.load_state_dict(state)
+    return iter(loader), loader.state_dict
+
+
+def start_torch(dataset, workers, state):
+    return iter(torch.utils.data.DataLoader(dataset, BATCH_SIZE, shuffle=True, num_workers=workers)), None
+
+
+def start_torchdata(dataset, workers, state):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
-    return StatefulDataLoader(dataset, BATCH_SIZE, shuffle=True, num_workers=num_workers, collate_fn=len)
+    loader = StatefulDataLoader(dataset, BATCH_SIZE, shuffle=True, num_workers=workers)
+    if state:
+        loader.load_state_dict(state)
+    return iter(loader), loader.state_dict
 
 
-def save(name, length, epochs, path):
-    loader = make_loader(name, length)
-    step = int(epochs * length / BATCH_SIZE)
-    if name == OURS:
-        loader.seek(step)
-    else:
-        batches = iter(loader)
-        for _ in range(step):
-            next(batches)
-    torch.save(loader.state_dict(), path)
+def start_grain(dataset, workers, state):
+    batches = iter(grain_batches(dataset, BATCH_SIZE, workers))
+    if state:
+        batches.set_state(state)
+    return batches, batches.get_state
 
 
-def resume(name, length, path):
-    loader, state = make_loader(name, length), torch.load(path, weights_only=False)
-    peak_before_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+def start_zephon(dataset, workers, state):
+    pipeline = zephon_pipeline(dataset, BATCH_SIZE, "threads" if workers else "inline", workers or 1)
+    if state:
+        pipeline.restore(state)
+    return iter(pipeline), pipeline.checkpoint
+
+
+# Each gives the batches and a function for the checkpoint. The module is imported before the clock starts.
+STARTS = {
+    OURS: (start_ours, "planned_fetch"),
+    TORCH: (start_torch, "torch"),
+    TORCHDATA: (start_torchdata, "torchdata.stateful_dataloader"),
+    GRAIN: (start_grain, "grain"),
+    ZEPHON: (start_zephon, "zephon"),
+}
+
+
+def save(name, length, workers, path):
+    batches, checkpoint = STARTS[name][0](Small(length), workers, None)
+    for _ in itertools.islice(batches, SAVED_AT_STEP):
+        pass
+    Path(path).write_bytes(pickle.dumps(checkpoint()))
+
+
+def time_to_first_batch(name, length, workers, path):
+    start, module = STARTS[name]
+    importlib.import_module(module)
+    state = path and pickle.loads(Path(path).read_bytes())
     started = time.perf_counter()
-    loader.load_state_dict(state)
-    batches = iter(loader)
+    batches, _ = start(Small(length), workers, state)
     next(batches)
-    seconds = time.perf_counter() - started
-    print(json.dumps([seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak_before_kb) / 1024]))
+    print(1000 * (time.perf_counter() - started))
 
 
-def in_new_process(*arguments):
-    command = [sys.executable, "-W", "ignore", __file__, json.dumps(arguments)]
+def in_new_process(function, *arguments):
+    command = [sys.executable, "-W", "ignore", __file__, json.dumps([function.__name__, *arguments])]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
 
 
-def main():
-    rounds = options(__doc__).rounds
-    results = {case: [] for case in CASES}
+def compare_starts(resumes, power, workers, names, arguments):
     with tempfile.TemporaryDirectory() as folder:
-        paths = {case: str(Path(folder, str(number))) for number, case in enumerate(CASES)}
-        for case in CASES:
-            in_new_process("save", *case, paths[case])
-        for _ in range(rounds):
-            for case in CASES:
-                results[case].append(json.loads(in_new_process("resume", *case[:2], paths[case])))
-    medians = {case: [statistics.median(column) for column in zip(*results[case], strict=True)] for case in CASES}
-    print(f"\nresume: median of {rounds} new processes")
-    for (name, length, epochs), (seconds, megabytes) in medians.items():
-        print(
-            f"  {name:20} {length:6.0e} samples, epoch {epochs:<7g} {seconds:7.3f} s   peak memory +{megabytes:.0f} MB"
-        )
-    for epochs in (0.001, 0.5):
-        ratio = medians[PEER, 10**7, epochs][0] / medians[OURS, 10**7, 0.5][0]
-        print(f"  at 1e7 samples we are {ratio:.0f} times as fast as {PEER} at epoch {epochs:g}")
+        cases = {name: (name, 10**power, workers, str(Path(folder, name)) if resumes else None) for name in names}
+        for case in cases.values() if resumes else ():
+            in_new_process(save, *case)
+        runs = {name: [] for name in names}
+        for _, name in itertools.product(range(arguments.rounds), names):
+            runs[name].append(float(in_new_process(time_to_first_batch, *cases[name])))
+    title = f"{'resume' if resumes else 'first batch'}, 10^{power} samples, {workers or 'no'} workers"
+    record(title, "ms", runs, arguments)
 
 
 if __name__ == "__main__":
     if len(sys.argv) == 2 and sys.argv[1].startswith("["):
-        action, *arguments = json.loads(sys.argv[1])
-        {"save": save, "resume": resume}[action](*arguments)
+        function_name, *values = json.loads(sys.argv[1])
+        globals()[function_name](*values)
     else:
-        main()
+        for case in CASES:
+            compare_starts(*case, options(__doc__, rounds=3))

@@ -1,6 +1,6 @@
 """Fully shuffled rows of numbers from Parquet files: the cost of decoding and gathering."""
 
-import logging
+import contextlib
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -9,8 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from harness import OURS, compare, grid, options
-from loaders import ours
+from harness import GRAIN, LIMIT, OURS, TORCH, TORCHDATA, ZEPHON, compare, endless, grid, options
+from loaders import ours, zephon_work
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from planned_fetch import ParquetRows
 
@@ -34,25 +36,40 @@ def write_files(folder):
 
 def zephon_loader(folder, cache, runner, parallelism, max_batch):
     """With its cache of decoded row groups on, and its records stacked into the tensors that we deliver."""
-    from zephon import Dataset, Pipeline, StaticMixtureWorkSource
+    from zephon import Dataset, Pipeline
 
-    work = StaticMixtureWorkSource(
-        [Dataset.from_path("rows", str(folder))],
-        {"rows": 1.0},
-        seed=1,
-        shuffle_block_size="global",
-        exhausted_policy="repeat",
-    )
-    pipeline = Pipeline(work).fetch(parallelism, max_batch).batch(BATCH_SIZE)
+    pipeline = Pipeline(zephon_work(Dataset.from_path("rows", str(folder)))).fetch(parallelism, max_batch)
+    pipeline = pipeline.batch(BATCH_SIZE)
     pipeline.options(runner=runner, io_options={"parquet": {"rg_cache": {"root": cache}}})
-    batches = iter(pipeline)
-    try:
+    with contextlib.closing(iter(pipeline)) as batches:
         for batch in batches:
             yield {
                 name: torch.from_numpy(np.array([record.payload[name] for record in batch.records])) for name in COLUMNS
             }
-    finally:
-        batches.close()
+
+
+class InMemory:
+    """For the peers that read no Parquet: the decoded columns, gathered a whole batch at a time."""
+
+    def __init__(self, columns):
+        self.columns = columns
+
+    def __getitem__(self, rows):
+        rows = np.asarray(rows)
+        return {name: torch.from_numpy(column.take(rows, axis=0)) for name, column in self.columns.items()}
+
+
+def torch_in_memory(columns, kind):
+    sampler = BatchSampler(RandomSampler(range(ROW_COUNT)), BATCH_SIZE, drop_last=True)
+    yield from endless(kind(InMemory(columns), batch_size=None, sampler=sampler, collate_fn=dict))
+
+
+def grain_in_memory(columns):
+    import grain
+
+    rows = grain.MapDataset.range(ROW_COUNT).shuffle(seed=1).repeat()
+    batches = rows.batch(BATCH_SIZE, batch_fn=InMemory(columns).__getitem__)
+    yield from batches.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
 
 
 def numpy_gather(columns):
@@ -64,7 +81,6 @@ def numpy_gather(columns):
 
 
 def main(arguments):
-    logging.getLogger("zephon").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "rows")
         columns = write_files(folder)
@@ -73,12 +89,15 @@ def main(arguments):
             *grid(runner=["threads"], parallelism=[2], max_batch=[4096]),
         ]
         contenders = {
-            OURS: (partial(ours, ParquetRows(folder), BATCH_SIZE), grid(num_workers=[0, 1, 2])),
-            "Zephon": (partial(zephon_loader, folder, Path(scratch, "cache")), zephon_settings),
-            "NumPy gather (the limit)": (partial(numpy_gather, columns), grid()),
+            OURS: (partial(ours, ParquetRows(folder), BATCH_SIZE), grid(num_workers=[0])),
+            TORCH: (partial(torch_in_memory, columns, DataLoader), grid()),
+            TORCHDATA: (partial(torch_in_memory, columns, StatefulDataLoader), grid()),
+            GRAIN: (partial(grain_in_memory, columns), grid()),
+            ZEPHON: (partial(zephon_loader, folder, Path(scratch, "cache")), zephon_settings),
+            LIMIT: (partial(numpy_gather, columns), grid()),
         }
         compare("rows", contenders, BATCH_SIZE, arguments)
 
 
 if __name__ == "__main__":
-    main(options(__doc__))
+    main(options(__doc__, rounds=7))

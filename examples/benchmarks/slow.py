@@ -1,11 +1,13 @@
 """A slow store with a long tail, 64 reads at once."""
 
+import itertools
 import statistics
 import time
 from functools import partial
 
-from harness import OURS, compare, grid, options
-from loaders import grain_loader, ours, torch_loader
+import torch
+from harness import GRAIN, LIMIT, OURS, TORCH, TORCHDATA, ZEPHON, compare, endless, grid, options
+from loaders import grain_loader, ours, torch_loader, zephon_loader
 from synthetic import Slow
 
 BATCH_SIZE = 32
@@ -20,6 +22,23 @@ class ShortEpochs(Slow):
     def __getitem__(self, index):
         time.sleep(0.010)
         return index
+
+
+def torchdata_nodes(dataset, max_concurrent):
+    """Its threads, since `StatefulDataLoader` has only torch's processes."""
+    from torchdata import nodes
+
+    indices = nodes.SamplerWrapper(torch.utils.data.RandomSampler(dataset))
+    samples = nodes.ParallelMapper(indices, dataset.__getitem__, READS, max_concurrent=max_concurrent)
+    yield from endless(nodes.Loader(nodes.Mapper(nodes.Batcher(samples, BATCH_SIZE), torch.utils.data.default_collate)))
+
+
+def the_mean_wait():
+    """The limit: batches at the pace that this many reads of the mean length allow."""
+    started = time.perf_counter()
+    for count in itertools.count(1):
+        time.sleep(max(0, started + count * BATCH_SIZE * Slow.MEAN_WAIT_S / READS - time.perf_counter()))
+        yield
 
 
 def waits_by_place(name, batches, epochs=30):
@@ -41,18 +60,16 @@ if __name__ == "__main__":
     layouts = [(0, READS), (1, READS), (2, READS // 2)]
     contenders = {
         OURS: (partial(ours, dataset, BATCH_SIZE), [{"num_workers": w, "threads_per_worker": t} for w, t in layouts]),
-        "Grain": (
+        GRAIN: (
             partial(grain_loader, dataset, BATCH_SIZE),
             [{"num_workers": w, "num_threads": t, "buffer_size": b} for w, t in layouts[::2] for b in (1000, 4000)],
         ),
-        "torch DataLoader": (
-            partial(torch_loader, dataset, BATCH_SIZE),
-            grid(num_workers=[16, 64], prefetch_factor=[4]),
-        ),
+        TORCH: (partial(torch_loader, dataset, BATCH_SIZE), grid(num_workers=[READS], prefetch_factor=[4])),
+        TORCHDATA: (partial(torchdata_nodes, dataset), grid(max_concurrent=[1000, 4000])),
+        ZEPHON: (partial(zephon_loader, dataset, BATCH_SIZE), grid(runner=["threads"], parallelism=[READS])),
+        LIMIT: (the_mean_wait, grid()),
     }
-    medians = compare("slow", contenders, BATCH_SIZE, options(__doc__, seconds=6))
-    limit = READS / Slow.MEAN_WAIT_S
-    print(f"  {'limit: reads / mean wait':32} {limit:10,.0f} {'':24} ours/this {medians[OURS] / limit:8.2f}")
+    compare("slow", contenders, BATCH_SIZE, options(__doc__, seconds=5, rounds=3))
 
     print(f"\nepochs of {EPOCH_STEPS} steps: mean wait for a batch, in ms")
     waits_by_place(f"{OURS}, 2 x 16 threads", ours(ShortEpochs(), BATCH_SIZE, num_workers=2, threads_per_worker=16))

@@ -1,28 +1,20 @@
-"""Small samples, 2 workers each: the cost of a sample and of a message."""
+"""Small samples: the cost of a sample and of a message."""
 
 from functools import partial
 
 from harness import OURS, compare, grid, options
-from loaders import grain_loader, ours, torch_loader
+from loaders import ours, peers
 from synthetic import Small
 
 BATCH_SIZE = 32
 
 
-def main(title, dataset):
-    contenders = {
-        OURS: (partial(ours, dataset, BATCH_SIZE), grid(num_workers=[2])),
-        "torch DataLoader": (
-            partial(torch_loader, dataset, BATCH_SIZE),
-            grid(num_workers=[2], prefetch_factor=[2, 4, 16]),
-        ),
-        "Grain": (
-            partial(grain_loader, dataset, BATCH_SIZE),
-            grid(num_workers=[2], num_threads=[0, 1], buffer_size=[64]),
-        ),
-    }
-    compare(title, contenders, BATCH_SIZE, options(__doc__))
+def compare_with(workers, title, dataset, arguments, batch_size=BATCH_SIZE, *, with_cpu=False):
+    contenders = {OURS: (partial(ours, dataset, batch_size), grid(num_workers=[workers]))}
+    contenders |= peers(dataset, batch_size, [workers], prefetch_factors=[2, 4, 16])
+    compare(f"{title}, {workers or 'no'} workers", contenders, batch_size, arguments, with_cpu=with_cpu)
 
 
 if __name__ == "__main__":
-    main("small", Small())
+    compare_with(2, "small", Small(), options(__doc__), with_cpu=True)
+    compare_with(0, "small", Small(), options(__doc__))

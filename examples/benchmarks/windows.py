@@ -9,15 +9,14 @@ from episodes import (
     EPISODE_LENGTH,
     FLOATS,
     FRAME_OFFSETS,
-    PEER,
     both_datasets,
     frames_of,
     our_dataset,
     temporary_keyed_table,
     temporary_table,
 )
-from harness import OURS, compare, grid, options
-from loaders import ours, stateful_loader
+from harness import LIMIT, OURS, compare, grid, options
+from loaders import ours, peers
 
 EPISODE_COUNT = 500
 
@@ -45,16 +44,16 @@ def main(arguments):
         our_windows, their_windows = both_datasets(table)
         # Both are pinned, so they do not see this. An episode of each commit goes.
         table.delete(f"episode_index IN {tuple(range(7, EPISODE_COUNT, EPISODE_COUNT // COMMITS))}")
-        kinds = {"ours, primary key": our_dataset(keyed), "ours, deletion vectors": our_dataset(table)}
+        kinds = {"primary key": our_dataset(keyed), "deletion vectors": our_dataset(table)}
         contenders = {
-            OURS: (partial(ours, our_windows, BATCH_SIZE), grid(num_workers=[0, 1, 2])),
-            **{name: (partial(ours, kind, BATCH_SIZE), grid(num_workers=[0, 1, 2])) for name, kind in kinds.items()},
-            PEER: (partial(stateful_loader, their_windows, BATCH_SIZE), grid(num_workers=[0, 2, 4])),
-            "NumPy gather (the limit)": (partial(numpy_gather, rows), grid()),
+            OURS: (partial(ours, our_windows, BATCH_SIZE), grid(num_workers=[0])),
+            **{name: (partial(ours, kind, BATCH_SIZE), grid(num_workers=[0])) for name, kind in kinds.items()},
+            **peers(their_windows, BATCH_SIZE, [0, 2]),
+            LIMIT: (partial(numpy_gather, rows), grid()),
         }
         compare("windows", contenders, BATCH_SIZE, arguments)
 
 
 if __name__ == "__main__":
-    # The peer gives only a few batches a second, so a shorter run would count too few.
-    main(options(__doc__, seconds=4.0))
+    # The peers give only a few batches a second, so a shorter run would count too few.
+    main(options(__doc__, seconds=2.5))

@@ -1,0 +1,38 @@
+"""Run workloads one after another, each in a process of its own, and write one table and one chart."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+import report
+
+HERE = Path(__file__).parent
+WORKLOADS = ["windows", "frames", "rows", "small", "large", "images", "crowd", "fetch", "slow", "resume"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to each workload.")
+    parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=f"some of: {' '.join(WORKLOADS)}")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="the folder to write to")
+    arguments, passed_on = parser.parse_known_args()
+    if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
+        parser.error(f"There is no workload {unknown[0]!r}. Choose among: {' '.join(WORKLOADS)}")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    path = arguments.out / "results.jsonl"
+    path.write_text("")
+    failed = [
+        name
+        for name in arguments.workloads
+        if subprocess.run([sys.executable, HERE / f"{name}.py", "--results", path, *passed_on]).returncode
+    ]
+    if results := report.read(path):
+        (arguments.out / "table.md").write_text(report.table(results))
+        report.chart(results).savefig(arguments.out / "chart.png", dpi=110)
+        print(f"\n{report.table(results)}\nThe table and the chart are in {arguments.out}.")
+    if failed:
+        sys.exit(f"These did not finish: {' '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
