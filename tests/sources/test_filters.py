@@ -1,11 +1,14 @@
 import datetime
 import decimal
+import fnmatch
+import itertools
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from planned_fetch import PaimonRows
+from planned_fetch.sources.tables.filters.where import parse_where
 from tests.paimon_tables import EVOLVING, write_table
 from tests.sources.comparing import values_of
 
@@ -19,6 +22,8 @@ ROWS = pa.table(
         "price": pa.array([decimal.Decimal(cents) / 100 for cents in range(100, 700, 100)], pa.decimal128(3, 2)),
         "day": [datetime.date(2024, 1, day) for day in range(1, 7)],
         "moment": [datetime.datetime(2024, 1, 1, hour) for hour in range(6)],
+        "clock": pa.array([datetime.time(hour) for hour in range(6)], pa.time32("ms")),
+        "path": [r"C:\a\b", r"C:\\a", r"D:\a\b", "C:a", None, "C:\\"],
         "two words": range(6),
         "list": [[1]] * 6,
         "image": pa.array([b""] * 6, pa.large_binary()),
@@ -65,6 +70,9 @@ def build(table):
         (r"name LIKE 'a\_'", [1]),
         ("name LIKE '%b'", [0, 4]),
         ("name NOT LIKE '%b'", [1, 3, 5]),
+        (r"path LIKE 'C:\\a%'", [0]),
+        (r"path NOT LIKE '%\\b'", [1, 3, 5]),
+        ("clock < '02:00:00.000000000'", [0, 1]),
         ("price = 2", [1]),
         ("price > 4.5 AND price < 1000", [4, 5]),
         ("day >= '2024-01-05'", [4, 5]),
@@ -95,6 +103,7 @@ def test_the_rows_that_pass(table, where, ids):
         ("startswith", ("name", "a_"), r"name LIKE 'a\_%'"),
         ("endswith", ("name", "%"), r"name LIKE '%\%'"),
         ("contains", ("name", "t"), "name LIKE '%t%'"),
+        ("contains", ("path", r"\a\b"), r"path LIKE '%\\a\\b%'"),
     ],
 )
 def test_a_predicate_is_the_same_filter_as_its_text(table, build, method, arguments, text):
@@ -122,6 +131,9 @@ def test_a_predicate_is_the_same_filter_as_its_text(table, build, method, argume
         ("day = 'soon'", "not a value of its type"),
         ("list = 1", "not a value of its type"),
         ("n LIKE '1%'", "which is int8, not text"),
+        (r"path LIKE 'C:\a%'", "a backslash escapes neither"),
+        (r"path LIKE '%\'", "a backslash escapes neither"),
+        ("clock < '02:00:00.0000001'", "not a value of its type"),
         ("n == 1", "has '=' where"),
         ("n IN (1 2)", "has '2' where it needs ','"),
         ("n = 1 flag = true", "needs AND, OR or the end"),
@@ -136,3 +148,12 @@ def test_a_predicate_is_the_same_filter_as_its_text(table, build, method, argume
 def test_a_doubtful_filter_is_refused(table, where, message):
     with pytest.raises((TypeError, ValueError), match=message):
         PaimonRows(table, where=where)
+
+
+def test_every_short_pattern_matches_as_its_glob_does():
+    as_glob = {"%": "*", "_": "?", r"\%": "%", r"\_": "_", "\\\\": "\\", ".": ".", "é": "é", "\n": "\n"}
+    texts = ["".join(each) for count in range(4) for each in itertools.product("%_\\.é\n", repeat=count)]
+    rows = pa.table({"text": texts})
+    for parts in itertools.product(as_glob, repeat=3):
+        passing = parse_where(f"text LIKE '{''.join(parts)}'", rows.schema).passes(rows)
+        assert passing.tolist() == [fnmatch.fnmatchcase(text, "".join(map(as_glob.get, parts))) for text in texts]

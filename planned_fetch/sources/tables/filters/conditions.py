@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import reduce
@@ -21,6 +22,10 @@ from planned_fetch.sources.tables.storage import Storage
 COMPARISONS = {
     "=": "equal", "!=": "not_equal", "<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal",
 }  # fmt: skip
+_WILDCARDS = {"%": ".*", "_": "."}
+_PATTERN = re.compile(r"(?:[^\\]|\\[%_\\])*")
+# Python's parser of times drops such digits without a word.
+_BELOW_A_MICROSECOND = re.compile(r"[.,]\d{6}0*[1-9]")
 
 
 class Condition(ABC):
@@ -72,7 +77,7 @@ class _Test(Condition):
             return values.is_null()
         values = values.cast(self.literals.type)
         if self.operator == "like":
-            return pc.match_like(values, self.literals[0].as_py())
+            return _like(values, self.literals[0].as_py())
         if self.operator != "in":
             return pc.call_function(COMPARISONS[self.operator], [values, self.literals[0]])
         if pa.types.is_floating(values.type):
@@ -136,11 +141,25 @@ def compare(field: pa.Field, operator: str, values: Sequence[Any] = ()) -> Condi
     kind = _compared_as(field.type)
     if operator == "like" and kind not in (pa.string(), pa.large_string()):
         raise ValueError(f"where= matches a pattern against {field.name!r}, which is {field.type}, not text.")
-    return _Test(field.name, operator, pa.array([_literal(value, field, kind) for value in values], kind))
+    literals = [_literal(value, field, kind) for value in values]
+    if operator == "like" and not _PATTERN.fullmatch(literals[0]):
+        raise ValueError(
+            f"where= matches {field.name!r} against the pattern {literals[0]:.60}, in which a backslash escapes "
+            "neither %, _ nor a backslash. Write two for one that stands for itself."
+        )
+    return _Test(field.name, operator, pa.array(literals, kind))
 
 
 def field_named(name: Any, schema: pa.Schema) -> pa.Field:
     return schema.field(column_name(name, "where", schema.names))
+
+
+def _like(values: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
+    if "\\" not in pattern:
+        return pc.match_like(values, pattern)
+    # Arrow's shortcuts for a prefix, a suffix and a substring leave the escapes in the text that they look for.
+    parts = (_WILDCARDS.get(part) or re.escape(part[-1]) for part in re.findall(r"\\?.", pattern, re.DOTALL))
+    return pc.match_substring_regex(values, f"(?s)^{''.join(parts)}$")
 
 
 def _compared_as(kind: pa.DataType) -> pa.DataType:
@@ -198,4 +217,6 @@ def _interpreted(value: Any, kind: pa.DataType) -> Any:
         return pa.scalar(value).cast(kind).as_py()
     if pa.types.is_date(kind):
         return datetime.date.fromisoformat(value)
-    return datetime.time.fromisoformat(value) if pa.types.is_time(kind) else value
+    if pa.types.is_time(kind) and not _BELOW_A_MICROSECOND.search(value):
+        return datetime.time.fromisoformat(value)
+    return value
