@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from planned_fetch.sources.cache.entries import stamp_of
 from planned_fetch.sources.paimon import library
-from planned_fetch.sources.paimon.blocks import holds, is_payload
 from planned_fetch.sources.paimon.row_groups import Block
+from planned_fetch.sources.paimon.splits import holds, is_payload
 
 _VARIABLE_CELL_BYTES = 32
 

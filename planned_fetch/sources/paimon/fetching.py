@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 
 from planned_fetch.sources.byte_ranges import ByteRange
 from planned_fetch.sources.meter import Meter
-from planned_fetch.sources.paimon import library, lifetime
-from planned_fetch.sources.paimon.blocks import deletion_record, holds, is_payload
+from planned_fetch.sources.paimon import damage, library
 from planned_fetch.sources.paimon.row_groups import Block, group_edges
+from planned_fetch.sources.paimon.splits import deletion_record, holds, is_payload
 from planned_fetch.sources.parquet.chunks import ranges_of
 from planned_fetch.sources.remote.files import RemoteFiles
 
@@ -86,7 +86,7 @@ class Fetcher:
         with contextlib.ExitStack() as stack:
             if self.remote is not None:
                 stack.enter_context(self.remote.holding(_first_ranges(block, columns, [file for file, _ in wanted])))
-            lifetime.require_intact_deletions(self.table.file_io, block.split)
+            damage.require_intact_deletions(self.table.file_io, block.split)
             selections = [
                 self._selection(block, file, ids, stack.enter_context(self._reader(file)))
                 for file, ids in wanted

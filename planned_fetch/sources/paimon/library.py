@@ -141,24 +141,25 @@ def overlapping_in_keys(files: Sequence[Any]) -> list[list[Any]]:
 
 
 def decode(
-    table: Any, block: Any, columns: Sequence[str], restrictions: Any = None, rows: range | None = None
+    table: Any, split: Any, columns: Sequence[str], restrictions: Any = None, rows: range | None = None
 ) -> pa.Table:
-    """`rows` are places in the block, deleted rows included."""
+    """`rows` are places in the split, deleted rows included."""
     # By field, since a projection by name would take the dot in "observation.state" for a path.
     fields = [field for field in table.fields if field.name in columns]
-    written = {name for file in block.files for name in file.write_cols or ()}
-    # Asked only for columns that were added after a block was written, pypaimon returns no rows.
+    written = {name for file in split.files for name in file.write_cols or ()}
+    # Asked only for columns that were added after a split was written, pypaimon returns no rows.
     if ROW_ID in columns or (table.options.data_evolution_enabled() and written.isdisjoint(columns)):
         fields.append(SpecialFields.ROW_ID)
-    elif not table.primary_keys and block.files[0].file_name.endswith(".avro"):
-        fields += _one_stored_field(table, block.files[0], fields)
+    elif not table.primary_keys and split.files[0].file_name.endswith(".avro"):
+        fields += _one_stored_field(table, split.files[0], fields)
     reader = table.new_read_builder().with_read_type(fields).new_read()
     build = reader._build_split_read
     reader._build_split_read = lambda *arguments, **keywords: mended(build(*arguments, **keywords))
     if rows is not None:
-        first = min(file.first_row_id for file in block.files) if table.options.row_tracking_enabled() else 0
-        block = IndexedSplit(block, [Range(first + rows[0], first + rows[-1])])
-    split = block if restrictions is None else QueryAuthSplit(block, restrictions)
+        first = min(file.first_row_id for file in split.files) if table.options.row_tracking_enabled() else 0
+        split = IndexedSplit(split, [Range(first + rows[0], first + rows[-1])])
+    if restrictions is not None:
+        split = QueryAuthSplit(split, restrictions)
     return reader.to_arrow([split], parallelism=1).select(columns)
 
 
@@ -169,11 +170,11 @@ def _one_stored_field(table: Any, file: Any, fields: Sequence[Any]) -> list[Any]
     return [] if any(field in stored for field in fields) else stored[:1]
 
 
-def versions_in(table: Any, block: Any, fields: Sequence[Any]) -> Iterator[pa.Table]:
+def versions_in(table: Any, split: Any, fields: Sequence[Any]) -> Iterator[pa.Table]:
     """For each file of a primary-key table, its undeleted records: key, sequence number, kind and `fields`."""
-    read = mended(MergeFileSplitRead(table, None, list(fields), block, row_tracking_enabled=False))
+    read = mended(MergeFileSplitRead(table, None, list(fields), split, row_tracking_enabled=False))
     schema = pa.schema([(field.name, arrow_type(field.type)) for field in read.read_fields])
-    for file, deletions in with_deletions(block):
+    for file, deletions in with_deletions(split):
         reader = read.file_reader_supplier(file, True, read._get_final_read_data_fields(), False)
         try:
             if deletions is not None:

@@ -28,10 +28,10 @@ def can_merge(table: Any) -> bool:
     return _engine(table) in _ENGINES and not has_floats
 
 
-def merge(table: Any, block: Any, columns: Sequence[str]) -> pa.Table:
-    """A block's rows, in the order of their keys."""
+def merge(table: Any, split: Any, columns: Sequence[str]) -> pa.Table:
+    """A split's rows, in the order of their keys."""
     needed = {*columns, *table.options.sequence_field()}
-    versions = _versions(table, block, [field for field in table.fields if field.name in needed])
+    versions = _versions(table, split, [field for field in table.fields if field.name in needed])
     if any(str(table.table_schema.options.get(option)).lower() == "true" for option in _IGNORE_DELETE):
         versions = versions.filter(~_retracts(versions))
     retracts = _retracts(versions)
@@ -55,9 +55,9 @@ def _engine(table: Any) -> str:
     return str(table.options.merge_engine().value)
 
 
-def _versions(table: Any, block: Any, fields: Sequence[Any]) -> pa.Table:
-    files = list(library.versions_in(table, block, fields))
-    for rows, (file, deletions) in zip(files, library.with_deletions(block), strict=True):
+def _versions(table: Any, split: Any, fields: Sequence[Any]) -> pa.Table:
+    files = list(library.versions_in(table, split, fields))
+    for rows, (file, deletions) in zip(files, library.with_deletions(split), strict=True):
         deleted = 0 if deletions is None else deletions.cardinality
         if deleted is not None and len(rows) != file.row_count - deleted:
             raise ValueError(f"{file.file_name} gave {len(rows)} records instead of {file.row_count - deleted}")

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from planned_fetch.sources.paimon import casts, library
-from planned_fetch.sources.paimon.blocks import holds, looks_stale
+from planned_fetch.sources.paimon.splits import holds, looks_stale
 
 # Each makes a scan return other rows than one snapshot's.
 _OTHER_ROWS = (
@@ -57,11 +57,11 @@ def require_supported_type(table: Any, name: str) -> None:
 
 
 def require_right_casts(
-    table: Any, blocks: Sequence[Any], name: str, read_as_written: Callable[[Any, str], pa.ChunkedArray]
+    table: Any, splits: Sequence[Any], name: str, read_as_written: Callable[[Any, str], pa.ChunkedArray]
 ) -> None:
     """`read_as_written` takes a split of one file, and the column's name in that file's schema."""
     field = table.field_dict[name]
-    files = [(file, block) for block in blocks for file in block.files if holds(file, name)]
+    files = [(file, split) for split in splits for file in split.files if holds(file, name)]
     for schema_id in sorted({file.schema_id for file, _ in files} - {table.table_schema.id}):
         for old in table.schema_manager.get_schema(schema_id).fields:
             if old.id != field.id or not any(casts.changes_between(old.type, field.type)):
@@ -71,16 +71,16 @@ def require_right_casts(
             remedy = f"{_REMEDY}, or open the table with schema_id={schema_id}"
             if not casts.depends_on_values(before, now):
                 raise ValueError(f"{change}. pypaimon does not cast that as Paimon does. {remedy}.")
-            for file, block in (pair for pair in files if pair[0].schema_id == schema_id):
-                alone = library.split_of([file], [None], block, is_raw=True)
+            for file, split in (pair for pair in files if pair[0].schema_id == schema_id):
+                alone = library.split_of([file], [None], split, is_raw=True)
                 if not casts.keeps_values(read_as_written(alone, old.name), now):
                     raise ValueError(f"{change}. A value in {file.file_name} does not fit that. {remedy}.")
 
 
-def require_right_updates(table: Any, blocks: Sequence[Any], name: str) -> None:
+def require_right_updates(table: Any, splits: Sequence[Any], name: str) -> None:
     """For a data-evolution table, in which the file with the highest sequence number gives a cell."""
-    for block in blocks:
-        files = [file for file in block.files if holds(file, name)]
+    for split in splits:
+        files = [file for file in split.files if holds(file, name)]
         for file in files:
             if file.file_name.endswith(".row") and file.write_cols and file.schema_id != table.table_schema.id:
                 raise ValueError(

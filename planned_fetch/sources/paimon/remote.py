@@ -11,7 +11,7 @@ from pyarrow.fs import FileInfo, FileSystemHandler, FileType, PyFileSystem
 from planned_fetch.sources.byte_ranges import ByteRange
 from planned_fetch.sources.meter import Meter
 from planned_fetch.sources.paimon import library
-from planned_fetch.sources.paimon.blocks import deletion_record
+from planned_fetch.sources.paimon.splits import deletion_record
 from planned_fetch.sources.remote.client import Client
 from planned_fetch.sources.remote.files import RemoteFiles
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.paimon import library
-from planned_fetch.sources.paimon.blocks import is_payload
+from planned_fetch.sources.paimon.splits import is_payload
 
 # Smaller files stay whole, which spares opening their footers.
 _DIVIDED_FROM_BYTES = 2**25

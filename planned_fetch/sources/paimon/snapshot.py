@@ -15,17 +15,27 @@ from planned_fetch.identity.paimon import describe_snapshot
 from planned_fetch.sources.byte_ranges import ByteRange
 from planned_fetch.sources.cache.entries import key_of
 from planned_fetch.sources.meter import Meter
-from planned_fetch.sources.paimon import contents, history, library, lifetime, merging, refusals, remote, row_groups
-from planned_fetch.sources.paimon.blocks import (
-    only_compacted,
-    records_awaiting_compaction,
-    records_without_a_bucket,
-    splits_of,
+from planned_fetch.sources.paimon import (
+    contents,
+    damage,
+    history,
+    library,
+    lifetime,
+    merging,
+    refusals,
+    remote,
+    row_groups,
 )
 from planned_fetch.sources.paimon.fetching import Fetcher
 from planned_fetch.sources.paimon.payloads import Payloads, stored_bytes
 from planned_fetch.sources.paimon.pinning import Pin
 from planned_fetch.sources.paimon.row_groups import Block
+from planned_fetch.sources.paimon.splits import (
+    only_compacted,
+    records_awaiting_compaction,
+    records_without_a_bucket,
+    splits_of,
+)
 from planned_fetch.sources.remote.faults import naming_refusals
 from planned_fetch.sources.tables.growth import refusal
 from planned_fetch.sources.tables.progress import mapped
@@ -155,7 +165,7 @@ class Snapshot:
         if self._restrictions is not None or not row_groups.is_divisible(self._table, split):
             return [Block(split)]
         with self._explaining(split):
-            lifetime.require_intact_deletions(self._table.file_io, split)
+            damage.require_intact_deletions(self._table.file_io, split)
             return row_groups.divided(self._table, split, self._fetcher.metadata_of)
 
     def _length_of(self, column: str, block: Block) -> int:
@@ -171,7 +181,7 @@ class Snapshot:
         derived = {library.ROW_ID, *self.blob_columns, *self._table.partition_keys}
         are_stored = derived.isdisjoint(columns) and not is_restricted
         with self._explaining(split):
-            lifetime.require_same_sizes(self._table.file_io, split)
+            damage.require_same_sizes(self._table.file_io, split)
             with self._fetcher.at_hand(block, columns, self.schema if are_stored else None) as rows:
                 if rows is not None:
                     return rows
@@ -189,7 +199,7 @@ class Snapshot:
         try:
             yield
         except Exception as error:
-            if (cause := lifetime.explained(self._pin, split, error)) is None:
+            if (cause := damage.explained(self._pin, split, error)) is None:
                 raise
             raise cause from error
 

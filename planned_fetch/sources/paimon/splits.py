@@ -16,9 +16,9 @@ def splits_of(table: Any, splits: Sequence[Any]) -> list[Any]:
     """By row id, else by partition and bucket; in a bucket by primary key, else in the manifests' order."""
     if table.primary_keys:
         buckets = itertools.groupby(sorted(splits, key=_place_in_order), _place_in_order)
-        return [block for _, bucket in buckets for block in _by_key(table, list(bucket))]
-    blocks_in = _by_row_id if table.options.data_evolution_enabled() else _by_file
-    return sorted((block for split in splits for block in blocks_in(table, split)), key=_place_in_order)
+        return [own for _, bucket in buckets for own in _by_key(table, list(bucket))]
+    divided = _by_row_id if table.options.data_evolution_enabled() else _by_file
+    return sorted((own for split in splits for own in divided(table, split)), key=_place_in_order)
 
 
 def holds(file: Any, column: str) -> bool:
@@ -68,11 +68,11 @@ def looks_stale(earlier: Any, later: Any) -> bool:
     )
 
 
-def _place_in_order(block: Any) -> tuple[Any, ...]:
-    row_ids = [file.first_row_id for file in block.files]
+def _place_in_order(split: Any) -> tuple[Any, ...]:
+    row_ids = [file.first_row_id for file in split.files]
     if None not in row_ids:
         return 0, min(row_ids)
-    return 1, [(value is not None, value) for value in block.partition.values], block.bucket
+    return 1, [(value is not None, value) for value in split.partition.values], split.bucket
 
 
 def _by_file(table: Any, split: Any) -> Iterator[Any]:
