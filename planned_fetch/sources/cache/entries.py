@@ -1,16 +1,13 @@
-"""What a cache keeps, what names it, and its form as a file.
+"""What a cache keeps, and its form as a file.
 
 A file is the columns, each on a multiple of 64 bytes, then their layout as JSON, its length, and a checksum.
 """
 
-import functools
-import hashlib
 import json
-import os
 import struct
 import zlib
 from collections.abc import Callable, Iterable
-from importlib import import_module, metadata
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -21,7 +18,7 @@ import pyarrow as pa
 # NumPy and Arrow arrays, by name.
 Entry: TypeAlias = dict[str, Any]
 
-_FORMAT = 2
+FORMAT = 2
 _ALIGNMENT = 64
 _LAYOUT_LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 # The same numbers, many times as fast. It comes with pypaimon.
@@ -33,21 +30,6 @@ class Parcel(NamedTuple):
 
     key: str
     load: Callable[[], Entry]
-
-
-def key_of(*parts: Any) -> str:
-    """A name for what follows from these parts alone. They are arrays, or have an exact `repr`."""
-    digest = hashlib.sha256(_software().encode())
-    for part in parts:
-        is_array = isinstance(part, np.ndarray)
-        digest.update(repr((part.dtype.str, part.shape) if is_array else [part]).encode())
-        digest.update(np.ascontiguousarray(part).data if is_array else b"")
-    return digest.hexdigest()[:32]
-
-
-def stamp_of(status: os.stat_result) -> str:
-    """Tells a local file from all others, and from itself before a write. A modification time can be set at will."""
-    return f"{status.st_dev} {status.st_ino} {status.st_ctime_ns} {status.st_mtime_ns}"
 
 
 def bytes_of(entry: Entry) -> int:
@@ -114,11 +96,3 @@ def _checksum(key: str, pieces: Iterable[memoryview]) -> bytes:
     for piece in pieces:
         checksum = _crc32(piece, checksum)
     return _CHECKSUM.pack(checksum)
-
-
-@functools.cache
-def _software() -> str:
-    """An upgrade may mend how something is decoded, so it must not find what came before."""
-    names = ("planned-fetch", "pypaimon")
-    versions = [found.version for name in names for found in metadata.distributions(name=name)]
-    return f"{_FORMAT} {pa.__version__} {sorted(set(versions))}"

@@ -1,6 +1,5 @@
 """What is known of a block without reading it: what names its rows, and about how large they are."""
 
-import hashlib
 import json
 import os
 from collections.abc import Sequence
@@ -8,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from planned_fetch.sources.cache.entries import stamp_of
+from planned_fetch.sources.cache.keys import key_of, stamp_of
 from planned_fetch.sources.paimon import library
 from planned_fetch.sources.paimon.row_groups import Block
 from planned_fetch.sources.paimon.splits import holds, is_payload
@@ -16,7 +15,7 @@ from planned_fetch.sources.paimon.splits import holds, is_payload
 _VARIABLE_CELL_BYTES = 32
 
 
-def key_of(block: Block, reading: str) -> str:
+def manifest_key(block: Block, reading: str) -> str:
     """`reading` stands for all else that decides the rows. Paths are hashed too, since BLOB cells hold them."""
     files = [
         (
@@ -26,7 +25,7 @@ def key_of(block: Block, reading: str) -> str:
         )
         for file, deletions in library.with_deletions(block.split)
     ]
-    return hashlib.sha256(repr((reading, block.split.raw_convertible, block.rows, files)).encode()).hexdigest()[:32]
+    return key_of(reading, block.split.raw_convertible, block.rows, files)
 
 
 def local_stamps(file_io: Any, block: Block) -> list[str | None]:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from planned_fetch.identity.description import Description, canonical, digest
 from planned_fetch.identity.paimon import describe_snapshot
 from planned_fetch.sources.byte_ranges import ByteRange
-from planned_fetch.sources.cache.entries import key_of
+from planned_fetch.sources.cache.keys import key_of
 from planned_fetch.sources.meter import Meter
 from planned_fetch.sources.paimon import (
     contents,
@@ -148,7 +148,7 @@ class Snapshot:
         return old
 
     def _manifest_key(self, block: int) -> str:
-        return contents.key_of(self._blocks[block], self._reading)
+        return contents.manifest_key(self._blocks[block], self._reading)
 
     def _planned_splits(self) -> list[Any]:
         try:

@@ -11,7 +11,7 @@ from typing import BinaryIO
 import attrs
 import pyarrow as pa
 
-from planned_fetch.sources.cache.entries import stamp_of
+from planned_fetch.sources.cache.keys import stamp_of
 from planned_fetch.sources.meter import Meter
 from planned_fetch.sources.parquet.file import File, layout_of, parsed
 from planned_fetch.sources.parquet.footer import Footer, read_footer, with_every_column

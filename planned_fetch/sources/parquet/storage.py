@@ -1,7 +1,6 @@
 """Parquet files as one table, with a block for each row group."""
 
 import copy
-import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import pyarrow as pa
 
 from planned_fetch.arguments import flag, integer_in
 from planned_fetch.identity.description import Description, canonical, digest
+from planned_fetch.sources.cache.keys import key_of
 from planned_fetch.sources.meter import Meter
 from planned_fetch.sources.parquet import local, s3
 from planned_fetch.sources.parquet.file import File
@@ -67,7 +67,7 @@ class ParquetFiles:
         fields = (f.with_type(without_dictionary(f.type)) if f.name in self._sortable else f for f in merger.schema)
         self.schema = pa.schema(fields, merger.schema.metadata)
         self._refusals = merger.refusals
-        self._types = hashlib.sha256(self.schema.remove_metadata().serialize()).hexdigest()
+        self._types = key_of(self.schema.remove_metadata().serialize().to_pybytes())
 
         self._blocks = [(file, group) for file in self.files for group in range(len(file.layout.group_lengths))]
         self.block_lengths: Sequence[int] = [file.layout.group_lengths[group] for file, group in self._blocks]
@@ -91,9 +91,7 @@ class ParquetFiles:
 
     def block_key(self, block: int) -> str:
         file, group = self._blocks[block]
-        partition = {name: value.as_py() for name, value in self._partitions[file.path].items()}
-        text = canonical([file.version, group, partition, file.layout.int96_unit, self._types])
-        return hashlib.sha256(text.encode()).hexdigest()[:32]
+        return key_of(file.version, group, _plain(self._partitions[file.path]), file.layout.int96_unit, self._types)
 
     def block_bytes(self, block: int, columns: Sequence[str]) -> int:
         file, group = self._blocks[block]
@@ -143,7 +141,9 @@ class ParquetFiles:
 
 def _describe(files: Sequence[File], partitions: Mapping[Path | str, Mapping[str, pa.Scalar]]) -> Description:
     """A stored format. Names count only through the files' order and their partition values."""
-    contents = [
-        [file.fingerprint, {name: value.as_py() for name, value in partitions[file.path].items()}] for file in files
-    ]
+    contents = [[file.fingerprint, _plain(partitions[file.path])] for file in files]
     return Description.of(files=f"{len(files)}{digest(canonical(contents))}")
+
+
+def _plain(partition: Mapping[str, pa.Scalar]) -> dict[str, Any]:
+    return {name: value.as_py() for name, value in partition.items()}

@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.cache.cache import Cache
-from planned_fetch.sources.cache.entries import Entry, Parcel, bytes_of, key_of
+from planned_fetch.sources.cache.entries import Entry, Parcel, bytes_of
+from planned_fetch.sources.cache.keys import key_of
 from planned_fetch.sources.tables.columns import Array, Column, column_from, joined
 from planned_fetch.sources.tables.filters.conditions import Condition
 from planned_fetch.sources.tables.filters.passing import parts_passing

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from planned_fetch.planning.keys import Indices
-from planned_fetch.sources.cache.entries import Entry, Parcel, key_of
+from planned_fetch.sources.cache.entries import Entry, Parcel
+from planned_fetch.sources.cache.keys import key_of
 from planned_fetch.sources.outlook import Outlook
 from planned_fetch.sources.tables.ahead.demand import RequestsFor, sharers
 from planned_fetch.sources.tables.ahead.pace import MAX_STRETCH_SAMPLES, Pace, row_dtype

@@ -9,7 +9,8 @@ import numpy as np
 import numpy.typing as npt
 
 from planned_fetch.sources.cache.cache import Cache
-from planned_fetch.sources.cache.entries import Entry, Parcel, key_of
+from planned_fetch.sources.cache.entries import Entry, Parcel
+from planned_fetch.sources.cache.keys import key_of
 from planned_fetch.sources.tables.filters.conditions import Condition
 from planned_fetch.sources.tables.progress import with_progress
 from planned_fetch.sources.tables.storage import Storage, scan_in_order
