@@ -39,14 +39,15 @@ from planned_fetch.sources.paimon.splits import (
 from planned_fetch.sources.remote.faults import naming_refusals
 from planned_fetch.sources.tables.growth import refusal
 from planned_fetch.sources.tables.progress import mapped
+from planned_fetch.sources.tables.storage import Storage
 from planned_fetch.sources.video.frames import Frame, FrameReader, Pixels, require_pyav
 
 # Each may hold the keys of a whole merge.
 _OPENING_THREADS = 16
 
 
-class Snapshot:
-    """A `Storage` with video. It is planned here, once: later commits and moved tags cannot reach it."""
+class Snapshot(Storage):
+    """It is planned here, once: later commits and moved tags cannot reach it."""
 
     def __init__(self, pin: Pin, columns: Sequence[str], restrictions: Any, parallelism: int) -> None:
         """`columns` are all that will be read, and `restrictions` what the catalog puts on them."""
@@ -95,7 +96,7 @@ class Snapshot:
         divided = mapped(self._blocks_in, self._splits, "Reading footers: {} files", threads)
         self._blocks = list(itertools.chain.from_iterable(divided))
         length_of = functools.partial(self._length_of, counted[0])
-        self.block_lengths: Sequence[int] = mapped(length_of, self._blocks, "Counting rows: {} blocks", threads)
+        self.block_lengths = mapped(length_of, self._blocks, "Counting rows: {} blocks", threads)
 
     def require_readable(self, columns: Sequence[str]) -> None:
         for name in columns:

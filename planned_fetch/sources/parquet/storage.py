@@ -17,12 +17,11 @@ from planned_fetch.sources.parquet.listing import Paths, entries_of
 from planned_fetch.sources.parquet.partitions import partition_values
 from planned_fetch.sources.parquet.schemas import merged, without_dictionary
 from planned_fetch.sources.tables.growth import refusal
+from planned_fetch.sources.tables.storage import Storage
 
 
-class ParquetFiles:
-    """A `Storage`. The files are listed here, once: those added later are not seen."""
-
-    blob_columns: frozenset[str] = frozenset()
+class ParquetFiles(Storage):
+    """The files are listed here, once: those added later are not seen."""
 
     def __init__(
         self,
@@ -70,7 +69,7 @@ class ParquetFiles:
         self._types = key_of(self.schema.remove_metadata().serialize().to_pybytes())
 
         self._blocks = [(file, group) for file in self.files for group in range(len(file.layout.group_lengths))]
-        self.block_lengths: Sequence[int] = [file.layout.group_lengths[group] for file, group in self._blocks]
+        self.block_lengths = [file.layout.group_lengths[group] for file, group in self._blocks]
         self.identity = _describe(self.files, self._partitions).including(int96=self._int96_unit)
 
     @property
@@ -96,12 +95,6 @@ class ParquetFiles:
     def block_bytes(self, block: int, columns: Sequence[str]) -> int:
         file, group = self._blocks[block]
         return file.layout.stored_bytes(group, columns)
-
-    def blob_bytes(self, references: Sequence[bytes]) -> list[int]:
-        return list(map(len, self.read_blobs(references)))
-
-    def read_blobs(self, references: Sequence[bytes]) -> list[bytes]:
-        raise ValueError("Parquet files hold their bytes themselves, so there is no BLOB to look up.")
 
     def beginning(self, earlier: Description, columns: Collection[str]) -> "ParquetFiles":
         """The files of an earlier identity. Raises unless they are the first here, and `columns` are read alike."""

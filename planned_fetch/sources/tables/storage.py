@@ -1,8 +1,9 @@
 """What a table format must offer for its rows to become samples."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -16,10 +17,11 @@ _T = TypeVar("_T")
 _REMOTE_SCANS = 8
 
 
-class Storage(Protocol):
+class Storage(ABC):
     """One fixed version of a table. Its rows are those of its blocks, in order.
 
-    Every method may be called from several threads at once, and an instance can be pickled.
+    Every method may be called from several threads at once, and an instance can be pickled. The last three
+    are only for a storage that has BLOBs or videos.
     """
 
     identity: Description
@@ -32,36 +34,37 @@ class Storage(Protocol):
     # A stored format, since `BlockShuffle` orders by it.
     block_lengths: Sequence[int]
     # Columns whose cells only say where the value is.
-    blob_columns: frozenset[str]
+    blob_columns: frozenset[str] = frozenset()
+    # Those of them whose cells stand for frames.
+    video_columns: frozenset[str] = frozenset()
 
+    @abstractmethod
     def require_readable(self, columns: Sequence[str]) -> None:
         """Raise unless `decode` would give these columns' true values."""
 
+    @abstractmethod
     def decode(self, block: int, columns: Sequence[str]) -> pa.Table:
         """All of a block's rows. Raises if there are not `block_lengths[block]` of them."""
 
+    @abstractmethod
     def block_key(self, block: int) -> str:
         """Hex digits that two blocks share only if `decode` gives equal rows for both."""
 
+    @abstractmethod
     def block_bytes(self, block: int, columns: Sequence[str]) -> int:
         """The stored size of what `decode` reads, without BLOBs. An estimate, if to know it would take a read."""
 
     def blob_bytes(self, references: Sequence[bytes]) -> list[int]:
         """The stored size of each value of `read_blobs`, without reading it."""
+        raise NotImplementedError
 
     def read_blobs(self, references: Sequence[bytes]) -> list[Any]:
         """The values that these cells of `blob_columns` stand for: bytes, or lists that hold them."""
-
-
-@runtime_checkable
-class HasVideo(Protocol):
-    """What a storage may offer besides."""
-
-    # Those of `blob_columns` whose cells stand for frames.
-    video_columns: frozenset[str]
+        raise NotImplementedError
 
     def read_frames(self, references: Sequence[bytes]) -> list[npt.NDArray[np.uint8]]:
-        """The pixels that these cells stand for, as [channel, height, width]."""
+        """The pixels that these cells of `video_columns` stand for, as [channel, height, width]."""
+        raise NotImplementedError
 
 
 def scan_in_order(storage: Storage, read: Callable[[int], _T], count: int) -> Iterator[_T]:

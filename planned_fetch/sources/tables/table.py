@@ -20,7 +20,7 @@ from planned_fetch.sources.tables.columns import Array, Cells, allocate, are_ali
 from planned_fetch.sources.tables.filters.conditions import Condition
 from planned_fetch.sources.tables.names import joined_names
 from planned_fetch.sources.tables.shelf import Request, split
-from planned_fetch.sources.tables.storage import HasVideo, Storage
+from planned_fetch.sources.tables.storage import Storage
 
 
 class Table:
@@ -39,7 +39,7 @@ class Table:
         self.identity = storage.identity.including(columns=joined_names(columns), where=where.text if where else None)
         self._storage = storage
         self._columns = list(columns)
-        self.video_columns = storage.video_columns if isinstance(storage, HasVideo) else frozenset()
+        self.video_columns = storage.video_columns
         self._payload_columns = storage.blob_columns - self.video_columns
         self.blocks = Blocks(storage, columns, where, cache)
         self.retrieval = Retrieval(self.blocks, self._payload_columns)
@@ -127,7 +127,6 @@ class Table:
             column[:] = (copy.copy(value) if isinstance(value, list) else value for value in map(values.get, column))
 
     def _frames(self, cells: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Cells]:
-        assert isinstance(self._storage, HasVideo)
         references = list({reference for name in shapes for reference in cells[name]} - {None})
         pixels: dict[bytes | None, Array] = dict(zip(references, self._storage.read_frames(references), strict=True))
         return {name: _tensors([pixels.get(each) for each in cells[name]], shape) for name, shape in shapes.items()}
