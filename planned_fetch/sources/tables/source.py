@@ -5,7 +5,8 @@ from abc import abstractmethod
 from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.base import Source
 from planned_fetch.sources.outlook import Outlook
-from planned_fetch.sources.tables.ahead.demand import advice_on, need_of
+from planned_fetch.sources.tables.ahead.advice import advice_on
+from planned_fetch.sources.tables.ahead.demand import need_of
 from planned_fetch.sources.tables.ahead.sizes import BlockSizes, block_sizes
 from planned_fetch.sources.tables.shelf import Request
 from planned_fetch.sources.tables.table import Table

@@ -1,6 +1,5 @@
-"""What a plan asks of a table, judged from a few of its steps, and what to change if that is too much."""
+"""What a plan asks of a table, judged from a few of its steps."""
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -10,10 +9,9 @@ import numpy as np
 
 from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.outlook import Outlook
-from planned_fetch.sources.tables.ahead.sizes import CellSizes, guessed_sizes, has_fixed_sizes, measured_sizes
+from planned_fetch.sources.tables.ahead.sizes import CellSizes, guessed_sizes, measured_sizes
 from planned_fetch.sources.tables.blocks import Blocks
 from planned_fetch.sources.tables.shelf import Request, distinct
-from planned_fetch.wording import size_text
 
 # What a dataset would ask of its table to make these samples. The columns are grouped alike in every answer.
 RequestsFor: TypeAlias = Callable[[Indices], Sequence[Request]]
@@ -44,6 +42,11 @@ def sharers(blocks: Blocks, outlook: Outlook) -> list[Outlook]:
     return outlook.on_this_machine() if blocks.cache.is_shared else [outlook]
 
 
+def sharer_count(blocks: Blocks, outlook: Outlook) -> int:
+    """The ranks that share the cache. One of the `sharers` may stand for them all."""
+    return outlook.ranks_on_this_machine if blocks.cache.is_shared else 1
+
+
 def need_of(blocks: Blocks, outlook: Outlook) -> float:
     """The decoded bytes that are in use at one time, from metadata alone."""
     in_use = outlook.window_blocks or (len(blocks) if outlook.is_shuffled else 1)
@@ -52,7 +55,7 @@ def need_of(blocks: Blocks, outlook: Outlook) -> float:
 
 def demand_at(step: int, blocks: Blocks, sizes: CellSizes, outlook: Outlook, requests_for: RequestsFor) -> Demand:
     is_local = outlook.window_blocks is not None or not outlook.is_shuffled
-    sharing = outlook.ranks_on_this_machine if blocks.cache.is_shared else 1
+    sharing = sharer_count(blocks, outlook)
     samples = min(_SAMPLES_TO_JUDGE_BY, blocks.row_count // len(blocks)) if is_local else _SAMPLES_TO_JUDGE_BY
     count = math.ceil(samples / (outlook.share_size * sharing)) if outlook.is_shuffled else 1
     epoch = outlook.epoch_around(step)
@@ -80,7 +83,7 @@ def demand_at(step: int, blocks: Blocks, sizes: CellSizes, outlook: Outlook, req
         grouped_count=math.ceil(grouped),
         requests=requests,
         step_count=len(steps),
-        overflows=block_bytes > USABLE_SHARE * _budget_bytes(blocks, outlook) and not is_one_at_a_time,
+        overflows=block_bytes > USABLE_SHARE * budget_of(blocks, outlook) and not is_one_at_a_time,
     )
 
 
@@ -92,62 +95,5 @@ def sizes_at(
     return measured_sizes(blocks, int(blocks.numbers_of(rows[0]).flat[0]) if rows else 0, payload_columns)
 
 
-def advice_on(blocks: Blocks, outlook: Outlook, requests_for: RequestsFor, *, has_bundles: bool) -> str | None:
-    """A block is decoded only if metadata gives cause for advice, and cannot give its numbers."""
-    outlook_at_start = outlook.between_amendments(0)
-    said = _advice_by(guessed_sizes(blocks), blocks, outlook_at_start, requests_for)
-    if said and not has_fixed_sizes(blocks):
-        # The guess stands if that fails: the step that needs the block raises the error.
-        with contextlib.suppress(Exception):
-            sizes = sizes_at(0, blocks, outlook_at_start, requests_for)
-            said = _advice_by(sizes, blocks, outlook_at_start, requests_for)
-    if has_bundles and not blocks.cache.is_shared and outlook.process_count > 1:
-        said.append(
-            f"Each of the {outlook.process_count} workers will fetch remote BLOBs only when a batch needs them, which "
-            "is several times slower. Give the dataset a cache_dir=, so that they are fetched ahead and together."
-        )
-    return " ".join(said) or None
-
-
-def _advice_by(sizes: CellSizes, blocks: Blocks, outlook: Outlook, requests_for: RequestsFor) -> list[str]:
-    budget_bytes = _budget_bytes(blocks, outlook)
-    table_bytes = blocks.row_count * sizes.row_bytes
-    if len(blocks) <= 1 or table_bytes <= USABLE_SHARE * budget_bytes:
-        return []
-    said = []
-    demand = demand_at(0, blocks, sizes, outlook, requests_for)
-    if demand.overflows:
-        limit = "cache_bytes" if outlook.cache_share == 1 else "its share of cache_bytes, among those in its cache_dir,"
-        said.append(
-            f"This order uses {demand.block_count:,} blocks of a table at once, about {size_text(demand.block_bytes)} "
-            f"when decoded, but {limit} is {size_text(budget_bytes)}. Each will be decoded many times an epoch. "
-            + _remedy(demand, outlook, budget_bytes)
-        )
-    if not blocks.cache.is_shared and outlook.process_count > 1:
-        said.append(
-            f"Each of the {outlook.process_count} workers will read and decode the table's {size_text(table_bytes)} "
-            "for itself, in every epoch. Give the dataset a cache_dir=, so that they share that work."
-        )
-    return said
-
-
-def _budget_bytes(blocks: Blocks, outlook: Outlook) -> float:
+def budget_of(blocks: Blocks, outlook: Outlook) -> float:
     return outlook.cache_share * blocks.cache.bound_bytes
-
-
-def _remedy(demand: Demand, outlook: Outlook, budget_bytes: float) -> str:
-    enough = f"cache_bytes to {math.ceil(demand.block_bytes / USABLE_SHARE / outlook.cache_share) + 1:_} or more."
-    fitting_share = USABLE_SHARE * budget_bytes / demand.block_bytes
-    if demand.grouped_count > 1:
-        spare_blocks = demand.grouped_count - (1 - fitting_share) * demand.block_count - 1
-        group_steps = int(outlook.group_steps * spare_blocks / demand.grouped_count)
-        smaller = f"with group_by_length={group_steps} or less" if group_steps > 1 else "without group_by_length"
-        return f"Plan {smaller}, or raise {enough}"
-    if not outlook.is_shuffled:
-        return f"Raise {enough}"
-    window = (
-        int(fitting_share * (demand.block_count if outlook.window_blocks is None else outlook.window_blocks + 1)) - 1
-    )
-    if window < 1:
-        return f"Write the table in smaller blocks, or raise {enough}"
-    return f"Plan with shuffle=BlockShuffle(window_blocks={window}) or a smaller window, or raise {enough}"

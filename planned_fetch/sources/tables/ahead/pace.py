@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from planned_fetch.sources.outlook import Outlook
-from planned_fetch.sources.tables.ahead.demand import USABLE_SHARE, Demand
+from planned_fetch.sources.tables.ahead.demand import USABLE_SHARE, Demand, sharer_count
 from planned_fetch.sources.tables.ahead.sizes import CellSizes
 from planned_fetch.sources.tables.blocks import Blocks
 from planned_fetch.sources.tables.columns import Array
@@ -51,7 +51,7 @@ class Pace:
 
 def pace_for(demand: Demand, blocks: Blocks, sizes: CellSizes, outlook: Outlook) -> Pace:
     budget_bytes, block_rows = blocks.cache.budget_bytes, blocks.row_count / len(blocks)
-    sharing = outlook.ranks_on_this_machine if blocks.cache.is_shared else 1
+    sharing = sharer_count(blocks, outlook)
     # Per step, for all the ranks that share the cache.
     cell_bytes = max(sizes.bytes_of(demand.requests) / demand.step_count, 1)
     number_bytes = sum(rows.size for _, rows in demand.requests) * row_dtype(blocks).itemsize / demand.step_count
