@@ -151,11 +151,11 @@ class Planner:
             require_growth(dataset, earlier, now, trusted=True)
         elif lengths is not None or costs is not None:
             raise ValueError("lengths= and costs= are amended only together with the dataset= that they describe.")
+        if global_batch_size is not None:
+            global_batch_size = integer_in(global_batch_size, "global_batch_size", 1)
         amendment = Amendment(
             at_step=at_step,
-            global_batch_size=None
-            if global_batch_size is None
-            else integer_in(global_batch_size, "global_batch_size", 1),
+            global_batch_size=global_batch_size,
             weights=dict(weights) if isinstance(weights, Mapping) else weights,
             inventory=inventory,
             skip_steps=integer_in(skip_steps, "skip_steps", 0),

@@ -14,7 +14,7 @@ from planned_fetch.planning.shares import share_of_each
 from planned_fetch.planning.stages.course import Course
 from planned_fetch.planning.stages.grouping import Grouped
 from planned_fetch.planning.stages.mixing import Mixed
-from planned_fetch.planning.stages.stream import Stream
+from planned_fetch.planning.stages.stream import Stream, size_of
 from planned_fetch.planning.units import Units
 
 # Steps are computed in stretches of about this many keys, since NumPy costs by the call.
@@ -84,10 +84,7 @@ class Segment:
         batch_size, (epoch, positions) = self.settings.global_batch_size, self._place(steps.start)
         count = 0
         if self._stretch_size and world_size <= batch_size and not (world_size > 1 and self._has_costs):
-            stop = min(
-                self._size_of(epoch), positions.start + self._stretch_size - positions.start % self._stretch_size
-            )
-            count = min(len(steps), (stop - positions.start) // batch_size)
+            count = min(len(steps), (self._stretch_around(epoch, positions.start).stop - positions.start) // batch_size)
         if not count:
             keys = self.plan(steps.start).for_rank(rank, world_size).keys._columns()
             return keys, np.array([len(keys.indices)])
@@ -118,7 +115,7 @@ class Segment:
         return epoch, range(start, min(start + batch_size, size))
 
     def _units(self, epoch: int, positions: slice) -> Units:
-        """Those at some positions of one step."""
+        """Those at some positions of one step, or of one stretch."""
         if not (size := self._stretch_size):
             return self.stream.units(epoch, range(positions.start, positions.stop))
         start = positions.start - positions.start % size
@@ -126,10 +123,11 @@ class Segment:
         return stretch.take(slice(positions.start - start, positions.stop - start))
 
     def _stretch(self, epoch: int, start: int) -> Units:
-        return self.stream.units(epoch, range(start, min(start + self._stretch_size, self._size_of(epoch))))
+        return self.stream.units(epoch, self._stretch_around(epoch, start))
 
-    def _size_of(self, epoch: int) -> int:
-        return self.stream.left if epoch == self.stream.epoch else self.stream.size
+    def _stretch_around(self, epoch: int, position: int) -> range:
+        start = position - position % self._stretch_size
+        return range(start, min(start + self._stretch_size, size_of(self.stream, epoch)))
 
     @property
     def _has_costs(self) -> bool:

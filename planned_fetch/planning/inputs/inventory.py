@@ -163,7 +163,7 @@ def _part(name: str, source: Any, identity: Description | None, with_blocks: boo
             raise ValueError(f"lengths= is not needed, since {label_of(name)} is Packed and has its own.")
         own: dict[str, Any] = {"lengths": source._lengths, "rule": source._rule}
         return Part(name=name, length=len(source._lengths.values), identity=source.identity, blocks=blocks, **own)
-    identity = identity or identity_of(source)[1]
+    identity = identity or identity_of(source)
     length = identity.length
     checked = None if lengths is None else Lengths.checked(lengths, source, length, argument_name("lengths", name))
     return Part(name=name, length=length, identity=identity, blocks=blocks, lengths=checked)

@@ -69,8 +69,8 @@ class Packed:
     def __init__(
         self, dataset: Any, lengths: Any, capacity: int, *, oversized: Oversized = "error", column: str = TOKENS
     ) -> None:
-        length, identity = identity_of(dataset)
-        checked = Lengths.checked(lengths, dataset, length)
+        identity = identity_of(dataset)
+        checked = Lengths.checked(lengths, dataset, identity.length)
         self.__attrs_init__(dataset, column, identity, PackRule.checked(capacity, oversized, column, checked), checked)
 
     @property
@@ -86,4 +86,4 @@ class Packed:
 
 
 def source_identity(dataset: Any) -> Description:
-    return dataset.identity if isinstance(dataset, Packed) else identity_of(dataset)[1]
+    return dataset.identity if isinstance(dataset, Packed) else identity_of(dataset)

@@ -9,13 +9,13 @@ from planned_fetch.identity.description import Description
 from planned_fetch.identity.kinds import is_a, parts_of
 
 
-def identity_of(dataset: Any) -> tuple[int, Description]:
-    """Its length, and its identity."""
+def identity_of(dataset: Any) -> Description:
+    """Whatever cannot be planned is refused."""
     if isinstance(dataset, numbers.Number):
-        length = checked_length(integer(dataset, "The dataset's length"))
-        return length, Description.of(length=length)
+        return Description.of(length=checked_length(integer(dataset, "The dataset's length")))
     refuse_nesting(dataset)
-    return length_of(dataset), describe(dataset)
+    length_of(dataset)
+    return describe(dataset)
 
 
 def length_now(dataset: Any) -> int:

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 
 import attrs
 import numpy as np
+import numpy.typing as npt
 
 from planned_fetch.planning.inputs.inventory import Part
 from planned_fetch.planning.inputs.settings import Settings
 from planned_fetch.planning.keys import Indices, SampleKey
 from planned_fetch.planning.recent import Recent
 from planned_fetch.planning.stages.deck import Deck, deck_of
-from planned_fetch.planning.stages.stream import place_of
+from planned_fetch.planning.stages.stream import place_of, size_of
 from planned_fetch.planning.units import Units, as_array
 
 _NONE: Indices = np.empty(0, np.int64)
@@ -74,12 +75,15 @@ class Course:
         before_holes, position = self._units_before_holes(key.draw), int(found[0]) - passed
         return key.draw, position - int((before_holes + np.arange(len(before_holes))).searchsorted(position))
 
+    def without_first(self, count: int) -> "Course":
+        return self.after(*place_of(self, count))
+
     def run(self, start: int, count: int) -> list[Units]:
         """The units from the `start`th on, across the ends of epochs."""
         found = []
         while count:
             epoch, position = place_of(self, start)
-            taken = min(count, (self.left if epoch == self.epoch else self.size) - position)
+            taken = min(count, size_of(self, epoch) - position)
             found.append(self.units(epoch, range(position, position + taken)))
             start, count = start + taken, count - taken
         return found
@@ -109,5 +113,5 @@ class Course:
             holes = holes[np.logical_and.reduceat(self._are_excluded(packs.indices), packs.bounds()[:-1])]
         return holes - passed - np.arange(len(holes))
 
-    def _are_excluded(self, indices: Indices) -> "np.typing.NDArray[np.bool_]":
+    def _are_excluded(self, indices: Indices) -> npt.NDArray[np.bool_]:
         return np.equal(self._excluded.take(self._excluded.searchsorted(indices), mode="clip"), indices)

@@ -12,7 +12,7 @@ from planned_fetch.planning.keys import Indices, SampleKey
 from planned_fetch.planning.permutation import Permutation
 from planned_fetch.planning.recent import Recent
 from planned_fetch.planning.stages.mixing import Mixed
-from planned_fetch.planning.stages.stream import Stream
+from planned_fetch.planning.stages.stream import Stream, size_of
 from planned_fetch.planning.units import Units
 
 
@@ -69,9 +69,8 @@ class Grouped:
         # Each source's rest is made up to whole steps from what comes next of it.
         assert isinstance(self.inner, Mixed)
         lacking = {name: -count % settings.global_batch_size for name, count in Counter(carried.sources).items()}
-        inner, taken = self.inner.changed(settings, exclude, len(carried.indices) + sum(lacking.values())).taking(
-            lacking
-        )
+        ahead = len(carried.indices) + sum(lacking.values())
+        inner, taken = self.inner.changed(settings, exclude, ahead).taking(lacking)
         carried = Units.joined([carried, *taken])
         by_source = carried.take_keys(np.argsort(np.asarray(carried.sources), kind="stable"))
         return Grouped(inner, settings, _joined(by_source), _joined(parked))
@@ -111,7 +110,7 @@ class Grouped:
         return Units.joined(found)
 
     def _span(self, epoch: int, number: int) -> range:
-        return range(self.left if epoch == self.epoch else self.size)[number * self._group_size :][: self._group_size]
+        return range(size_of(self, epoch))[number * self._group_size :][: self._group_size]
 
     def _ahead(self, epoch: int) -> int:
         return len(self._carried.indices) if self._carried is not None and epoch == self.epoch else 0

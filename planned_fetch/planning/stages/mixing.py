@@ -11,7 +11,7 @@ from planned_fetch.planning.inputs.settings import Settings
 from planned_fetch.planning.keys import Indices, SampleKey
 from planned_fetch.planning.stages.course import Course
 from planned_fetch.planning.stages.schedule import Schedule
-from planned_fetch.planning.stages.stream import count_before, place_of
+from planned_fetch.planning.stages.stream import count_before, place_of, size_of
 from planned_fetch.planning.units import Units
 
 
@@ -47,8 +47,8 @@ class Mixed:
         courses = dict(self.courses)
         for name, before in self._schedule.counts_before(turn).items():
             taken = (before - self._turns_before[name]) * self._units_per_turn
-            courses[name] = courses[name].after(*place_of(courses[name], taken))
-        left = (self.left if epoch == self.epoch else self.size) - done
+            courses[name] = courses[name].without_first(taken)
+        left = size_of(self, epoch) - done
         has_begun = done > 0 or (epoch == self.epoch and self._has_begun_epoch)
         return attrs.evolve(self, epoch=epoch, left=left, courses=courses, first_turn=turn, has_begun_epoch=has_begun)
 
@@ -76,9 +76,7 @@ class Mixed:
 
     def taking(self, counts: Mapping[str, int]) -> tuple["Mixed", list[Units]]:
         """Some sources' next units, out of turn, and the stream without them."""
-        courses = {
-            name: self.courses[name].after(*place_of(self.courses[name], count)) for name, count in counts.items()
-        }
+        courses = {name: self.courses[name].without_first(count) for name, count in counts.items()}
         taken = [units for name, count in counts.items() for units in self.courses[name].run(0, count)]
         return attrs.evolve(self, courses={**self.courses, **courses}), taken
 

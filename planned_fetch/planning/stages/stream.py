@@ -34,6 +34,11 @@ class Stream(Protocol):
         """The epoch and position of the unit that holds this key."""
 
 
+def size_of(stream: Stream, epoch: int) -> int:
+    """The positions that an epoch has."""
+    return stream.left if epoch == stream.epoch else stream.size
+
+
 def place_of(stream: Stream, count: int) -> tuple[int, int]:
     """The epoch and position that follow the stream's first `count` units."""
     if count < stream.left:
