@@ -11,7 +11,7 @@ from planned_fetch.sources.byte_ranges import ByteRange
 
 def column_bytes(reader: pq.ParquetFile) -> dict[str, Indices]:
     """For each column, its stored size in each row group."""
-    names, metadata = _columns_of_leaves(reader), reader.metadata
+    names, metadata = columns_of_leaves(reader), reader.metadata
     sizes = {name: np.zeros(metadata.num_row_groups, np.int64) for name in names}
     for number in range(metadata.num_row_groups):
         group = metadata.row_group(number)
@@ -22,12 +22,12 @@ def column_bytes(reader: pq.ParquetFile) -> dict[str, Indices]:
 
 def ranges_of(reader: pq.ParquetFile, path: str, groups: Iterable[int], columns: Collection[str]) -> list[ByteRange]:
     """What it takes to decode these columns of these row groups."""
-    leaves = [leaf for leaf, name in enumerate(_columns_of_leaves(reader)) if name in columns]
+    leaves = [leaf for leaf, name in enumerate(columns_of_leaves(reader)) if name in columns]
     chunks = [group.column(leaf) for group in map(reader.metadata.row_group, groups) for leaf in leaves]
     return [ByteRange(path, _start_of(chunk), chunk.total_compressed_size) for chunk in chunks]
 
 
-def _columns_of_leaves(reader: pq.ParquetFile) -> list[str]:
+def columns_of_leaves(reader: pq.ParquetFile) -> list[str]:
     # Not from a chunk's dotted path, since a name may have dots of its own.
     return [path[0] for path in reader.reader.column_paths]
 

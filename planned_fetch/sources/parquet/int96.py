@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from planned_fetch.sources.parquet.chunks import columns_of_leaves
 from planned_fetch.sources.tables.columns import is_list
 
 _PER_MILLISECOND = {"ns": 10**6, "us": 10**3}
@@ -19,9 +20,8 @@ def natural_unit(metadata: pq.FileMetaData) -> str:
 
 def columns_in(reader: pq.ParquetFile) -> frozenset[str]:
     """The columns that hold INT96 values, at any depth."""
-    paths = [leaf.path for leaf in reader.schema if leaf.physical_type == "INT96"]
-    names = reader.schema_arrow.names if paths else []
-    return frozenset(name for name in names if any(f"{path}.".startswith(f"{name}.") for path in paths))
+    leaves = zip(columns_of_leaves(reader), reader.schema, strict=True)
+    return frozenset(name for name, leaf in leaves if leaf.physical_type == "INT96")
 
 
 def wrapped_year(fine: pa.ChunkedArray, milliseconds: pa.ChunkedArray) -> int | None:

@@ -34,11 +34,11 @@ def list_files(entries: list[str]) -> tuple[Path, list[Path]]:
         # Only the folder is resolved: a download cache may link several names to one stored copy.
         if (place := real_folder(file.parent) / file.name) in files:
             also = "" if files[place] == file else f" (once as {files[place]})"
-            raise ValueError(f"paths names {file} twice{also}, so an epoch would hold its rows twice. Give it once.")
+            raise refusal_of_repeat(file, also)
         files[place] = file
     filled = [file for file in files.values() if file.stat().st_size]
     if not filled:
-        raise ValueError(f"Every file of {entries!r:.200} is empty (0 bytes), so none is a Parquet file.")
+        raise refusal_of_empty_files(entries)
     return Path(os.path.commonpath(roots)), filled
 
 
@@ -75,16 +75,28 @@ def _expanded(entry: str) -> tuple[Path, list[Path]]:
     else:
         raise FileNotFoundError(f"There is no file or folder at {path}.")
     if not files:
-        raise FileNotFoundError(
-            f"There is no Parquet file in {path}. Names that begin with '.' or '_' are passed over: "
-            "give such a file by its own path."
-        )
+        raise refusal_of_no_files(path, "path")
     return root, sorted(files, key=place_in_order)
 
 
 def place_in_order(file: Path | str) -> tuple[str, str]:
     """macOS stores an accent apart from its letter, which must not reorder a copy."""
     return unicodedata.normalize("NFC", str(file)), str(file)
+
+
+def refusal_of_repeat(file: Path | str, also: str = "") -> ValueError:
+    return ValueError(f"paths names {file} twice{also}, so an epoch would hold its rows twice. Give it once.")
+
+
+def refusal_of_empty_files(entries: list[str]) -> ValueError:
+    return ValueError(f"Every file of {entries!r:.200} is empty (0 bytes), so none is a Parquet file.")
+
+
+def refusal_of_no_files(entry: Path | str, kind: str) -> FileNotFoundError:
+    return FileNotFoundError(
+        f"There is no Parquet file in {entry}. Names that begin with '.' or '_' are passed over: "
+        f"give such a file by its own {kind}."
+    )
 
 
 def refusal_of_table(folder: Path | str, table_format: str) -> ValueError:

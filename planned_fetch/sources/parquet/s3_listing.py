@@ -29,7 +29,7 @@ def list_objects(files: RemoteFiles, urls: Sequence[str]) -> tuple[Path, list[st
     for url in urls:
         if not _URL.fullmatch(url):
             raise ValueError(f"{url} is not of the form s3://bucket/key, with a whole bucket name and no empty part.")
-    infos = files.client.ask([(url, _info) for url in urls], _FIRST_PATIENCE_S)
+    infos = files.infos(urls, _FIRST_PATIENCE_S)
     roots = []
     found: list[tuple[str, int]] = []
     for url, info in zip(urls, infos, strict=True):
@@ -38,14 +38,10 @@ def list_objects(files: RemoteFiles, urls: Sequence[str]) -> tuple[Path, list[st
         found += sizes.items()
     for url, count in Counter(url for url, _ in found).most_common(1):
         if count > 1:
-            raise ValueError(f"paths names {url} twice, so an epoch would hold its rows twice. Give it once.")
+            raise listing.refusal_of_repeat(url)
     if not (filled := [url for url, size in found if size]):
-        raise ValueError(f"Every file of {urls!r:.200} is empty (0 bytes), so none is a Parquet file.")
+        raise listing.refusal_of_empty_files(urls)
     return Path(os.path.commonpath(roots)), filled
-
-
-def _info(system: Any, place: str) -> FileInfo:
-    return system.get_file_info(place)
 
 
 def _below(files: RemoteFiles, url: str, info: FileInfo) -> tuple[str, dict[str, int]]:
@@ -63,10 +59,7 @@ def _below(files: RemoteFiles, url: str, info: FileInfo) -> tuple[str, dict[str,
     heads = [ByteRange(each, 0, min(sizes[each], 4)) for each in unnamed]
     others = {head.path for head, data in zip(heads, files.read(heads), strict=True) if data not in listing.MAGICS}
     if not (objects := sorted(sizes.keys() - others, key=listing.place_in_order)):
-        raise FileNotFoundError(
-            f"There is no Parquet file in {url}. Names that begin with '.' or '_' are passed over: "
-            "give such a file by its own URL."
-        )
+        raise listing.refusal_of_no_files(url, "URL")
     return root, {each: sizes[each] for each in objects}
 
 

@@ -45,8 +45,8 @@ class RemoteFiles:
         values = {wanted: value for answer in answers for wanted, value in answer.items()}
         return [values[wanted] if wanted.length else b"" for wanted in ranges]
 
-    def infos(self, paths: Sequence[str]) -> list[FileInfo]:
-        return self.client.ask([(path, lambda system, place: system.get_file_info(place)) for path in paths])
+    def infos(self, paths: Sequence[str], patience_s: float | None = None) -> list[FileInfo]:
+        return self.client.ask([(path, _info) for path in paths], patience_s)
 
     def children(self, folder: str) -> list[FileInfo]:
         return self.client.ask([(folder, _children)])[0]
@@ -116,6 +116,10 @@ class RemoteFiles:
                 raise OSError(f"The server sent {len(data)} of {extent.length} bytes")
         complete(data, extent)
         return {part: data[part.offset - extent.offset : part.end - extent.offset] for part in parts}
+
+
+def _info(system: FileSystem, place: str) -> FileInfo:
+    return system.get_file_info(place)
 
 
 def _children(system: FileSystem, folder: str) -> list[FileInfo]:

@@ -4,6 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from planned_fetch.planning.units import concatenated_ranges
+
 _LIST_VIEWS = (pa.ListViewType, pa.LargeListViewType)
 
 
@@ -30,7 +32,7 @@ def compacted(taken: pa.Array) -> pa.Array:
     if isinstance(kind, _LIST_VIEWS):
         offsets, sizes = taken.offsets.to_numpy(), taken.sizes.to_numpy() * np.asarray(taken.is_valid())
         starts = sizes.cumsum() - sizes
-        children = [taken.values.take(np.repeat(offsets - starts, sizes) + np.arange(sizes.sum()))]
+        children = [taken.values.take(concatenated_ranges(offsets, sizes))]
         buffers[1:] = (pa.py_buffer(each.astype(offsets.dtype)) for each in (starts, sizes))
     else:
         children = list(map(taken.field, range(kind.num_fields))) if pa.types.is_struct(kind) else [taken.values]
