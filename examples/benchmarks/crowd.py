@@ -21,7 +21,7 @@ class Waiting(Small):
 
 
 if __name__ == "__main__":
-    # A hundred of Grain's or Zephon's workers, which are spawned and import torch afresh, need over 20 GB.
+    # Grain and Zephon are left out: their workers are spawned, so each of the hundred would import torch afresh.
     loaders = {OURS: ours, TORCH: torch_loader, TORCHDATA: stateful_loader}
     contenders = {
         name: (partial(run, Waiting(), BATCH_SIZE), grid(num_workers=[WORKERS])) for name, run in loaders.items()

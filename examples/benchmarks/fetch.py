@@ -24,7 +24,7 @@ def fetch_samples(dataset, num_workers):
 
 
 def torch_iterator_per_call(dataset, collates, num_workers, tasks):
-    """Persistent workers, and a batch sampler that is refilled for each call. It may collate, if that is quicker."""
+    """Persistent workers, and a batch sampler that is refilled for each call. It may collate, if that pays."""
     planner, requests, size = plan_for(dataset), [], BATCH_SIZE // tasks
     loader = torch.utils.data.DataLoader(
         dataset,

@@ -1,6 +1,6 @@
 """Fashion-MNIST with the usual augmentation: what seeding each sample costs a real dataset.
 
-The images are Zalando Research's, as Debian's dataset-fashion-mnist installs them. FASHION_MNIST may name another folder.
+The images are Zalando Research's, as Debian's dataset-fashion-mnist installs them, or in the folder $FASHION_MNIST.
 """
 
 import gzip
