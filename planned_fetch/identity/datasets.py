@@ -1,5 +1,6 @@
 """The length and identity of any dataset, found without reading a sample or importing its library."""
 
+import contextlib
 import inspect
 import os
 from typing import Any
@@ -79,7 +80,9 @@ def _recognise(dataset: Any) -> Description:
     if isinstance(getattr(dataset, "_fingerprint", None), str):
         return Description.of(kind="huggingface", fingerprint=dataset._fingerprint)
     if all(hasattr(dataset, name) for name in ("root", "samples", "class_to_idx")):
-        return _describe_folder(dataset)
+        # Users' own datasets have these names too, for other things than a folder and pairs of a path and a label.
+        with contextlib.suppress(TypeError, ValueError):
+            return _describe_folder(dataset)
     return Description()
 
 

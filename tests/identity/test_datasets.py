@@ -75,6 +75,14 @@ def test_a_folder_may_move_and_no_path_is_kept():
     assert "secret" not in str(describe(Unreadable(3, identity="s3://secret/x")))
 
 
+@pytest.mark.parametrize(
+    ("root", "sample"),
+    [("/data", "/data/a.png"), ("/data", ("a.png", 0, "box")), ("/data", (np.zeros(3), 0)), (None, ("a.png", 0))],
+)
+def test_a_dataset_that_only_looks_like_a_folder_is_known_by_its_length(root, sample):
+    assert describe(Unreadable(1, root=root, samples=[sample], class_to_idx={})) == Description.of(length=1)
+
+
 def test_an_argument_wins_over_the_attribute_and_a_method_is_called():
     class Versioned(Unreadable):
         def identity(self):
