@@ -13,7 +13,7 @@ from planned_fetch.arguments import MAX_INT64, integer_in
 from planned_fetch.checkpoint.state import Checkpoint, CheckpointMismatch
 from planned_fetch.identity.datasets import length_of
 from planned_fetch.integrations.distributed import draw_seed
-from planned_fetch.integrations.samplers import AlsoSetsEpoch, Translation, translate
+from planned_fetch.integrations.samplers import Translation, follow_epoch, translate
 from planned_fetch.loader.loader import PlannedSampleLoader
 from planned_fetch.loader.meeting import can_meet, hear_leader
 from planned_fetch.loader.options import pack_collator
@@ -154,7 +154,8 @@ class DataLoader(PlannedSampleLoader, Generic[_Sample]):
         self._take_leaders_seed()
         self._run.cursor.restarts_after_break = not planner.shuffle
         if isinstance(sampler, data.DistributedSampler):
-            self._follow(sampler)
+            follow_epoch(sampler, self._run)
+            self.sampler = sampler
         self._is_built = True
 
     @property
@@ -233,12 +234,6 @@ class DataLoader(PlannedSampleLoader, Generic[_Sample]):
             planner = run.required_planner()
             seed = hear_leader(peers, "share this loader's seed", planner.seed, run.agreement_timeout_s)
             run.replan(replanned(planner, seed=seed))
-
-    def _follow(self, sampler: "data.DistributedSampler[Any]") -> None:
-        self._run.cursor.set_epoch(sampler.epoch)
-        # The cursor's, not the loader's: a sampler that is kept must not keep the workers.
-        vars(sampler)["set_epoch"] = AlsoSetsEpoch(sampler.set_epoch, self._run.cursor.set_epoch)
-        self.sampler = sampler
 
 
 def _unwrapped(batch_sampler: Any) -> tuple[Any, int, bool]:

@@ -1,5 +1,6 @@
-"""torch's samplers as settings of a planner."""
+"""torch's samplers as settings of a planner, and a `DistributedSampler`'s epoch as a loader's."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,8 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from planned_fetch.loader.cursor import Cursor
+from planned_fetch.loader.run import Run
 from planned_fetch.planning.inputs.blocks import BlockShuffle
 from planned_fetch.planning.inputs.sampling import Sampling
 
@@ -55,13 +58,23 @@ def _over_first(count: int, length: int, *, shuffle: bool) -> bool | Sampling:
     return bool(shuffle) if count == length else Sampling.of(length, range(count), shuffle=bool(shuffle))
 
 
-@attrs.frozen
-class AlsoSetsEpoch:
-    """Takes the place of a `DistributedSampler`'s `set_epoch`, which is how its users set the loader's."""
+def follow_epoch(sampler: "data.DistributedSampler[Any]", run: Run) -> None:
+    """Its `set_epoch` is how its users set the loader's. One sampler may serve many loaders, at once or in turn."""
+    run.cursor.set_epoch(sampler.epoch)
+    if not isinstance(hook := sampler.set_epoch, _AlsoSetsEpoch):
+        hook = vars(sampler)["set_epoch"] = _AlsoSetsEpoch(sampler.set_epoch)
+    # The cursor, not the run: a sampler that is kept must not keep the workers.
+    hook.cursors.append(run.cursor)
+    weakref.finalize(run, hook.cursors.remove, run.cursor)
 
+
+@attrs.frozen(eq=False)
+class _AlsoSetsEpoch:
     _own: Callable[[int], None]
-    _loaders: Callable[[int], None]
+    # Not a weak set, which could not be pickled.
+    cursors: list[Cursor] = attrs.Factory(list)
 
     def __call__(self, epoch: int) -> None:
-        self._loaders(epoch)
+        for cursor in self.cursors.copy():
+            cursor.set_epoch(epoch)
         self._own(epoch)

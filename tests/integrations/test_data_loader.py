@@ -1,6 +1,8 @@
+import gc
 import inspect
 import itertools
 import pickle
+import sys
 from collections import Counter
 
 import numpy as np
@@ -183,6 +185,22 @@ def test_the_samplers_own_set_epoch_reaches_the_loader():
     loader.load_state_dict(copy.state_dict())
     with pytest.raises(ValueError, match="behind the restored position"):
         sampler.set_epoch(0)
+
+
+def test_a_sampler_serves_any_number_of_loaders():
+    sampler = data.DistributedSampler(TEN, 2, 0)
+    loaders = [DataLoader(TEN, 2, sampler=sampler) for _ in range(sys.getrecursionlimit())]
+    sampler.set_epoch(3)
+    assert {loader.epoch for loader in loaders} == {3}
+
+
+def test_a_loader_that_is_gone_has_no_say_in_its_samplers_epoch():
+    sampler = data.DistributedSampler(TEN, 2, 0)
+    DataLoader(TEN, 2, sampler=sampler).seek(20)
+    gc.collect()
+    loader = DataLoader(TEN, 2, sampler=sampler)
+    sampler.set_epoch(1)
+    assert loader.epoch == 1
 
 
 def test_in_a_job_of_ranks_it_shards_only_when_asked(monkeypatch):
