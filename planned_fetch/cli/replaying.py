@@ -63,9 +63,14 @@ def _batches(loader: PlannedSampleLoader, rank: int, count: int) -> Iterator[dic
             "keys": [attrs.asdict(key) for key in loader.last_plan.keys],
             # Samples that failed, and for which the batch holds others than their keys name.
             "replacements": replaced - earlier,
-            # A view would be saved with all the memory around it.
-            "batch": copy.deepcopy(batch),
+            "batch": _copied(batch),
         }
+
+
+def _copied(batch: Any) -> Any:
+    """A view is saved with all the memory around it, which `deepcopy` alone would copy too."""
+    tensors = [leaf for _, leaf in leaves_of(batch, "batch") if type(leaf) is torch.Tensor]
+    return copy.deepcopy(batch, {id(tensor): tensor.detach().clone() for tensor in tensors})
 
 
 def _arrays(saved: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import types
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -35,7 +36,9 @@ def leaves_of(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]
 def attributes_of(value: Any) -> dict[str, Any]:
     if isinstance(value, type):
         return {}
-    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+    # Not the names in `__slots__`, which may be one string, and has private ones unmangled.
+    slotted = [vars(kind) for kind in type(value).__mro__ if "__slots__" in vars(kind)]
+    slots = [name for own in slotted for name in own if isinstance(own[name], types.MemberDescriptorType)]
     found = {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
     return {name: member for name, member in found.items() if not name.startswith("__")}
 

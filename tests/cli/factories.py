@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import torch
-from torch.utils.data import get_worker_info, random_split
+from torch.utils.data import TensorDataset, get_worker_info, random_split
 
 from planned_fetch import (
     BlockShuffle,
@@ -85,6 +85,10 @@ def accumulating(**options):
 def pictures():
     dataset = Pictures()
     return PlannedSampleLoader(dataset, Planner(dataset, global_batch_size=9), collate_fn=backwards)
+
+
+def views():
+    return DataLoader(TensorDataset(torch.arange(100_000.0).reshape(1000, 100)), batch_size=None, seed=0)
 
 
 def packed_mixture():
@@ -263,6 +267,17 @@ class CountingInATable(CountingInArrow):
 
 class CountingInADeque(CountingInArrow):
     wrap = staticmethod(lambda values: deque([torch.tensor(values)]))
+
+
+class _Private:
+    __slots__ = ("__values",)
+
+    def __init__(self, values):
+        self.__values = values
+
+
+class CountingInASlot(CountingInArrow):
+    wrap = staticmethod(lambda values: _Private(np.array(values)))
 
 
 def exiting():

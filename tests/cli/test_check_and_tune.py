@@ -27,6 +27,7 @@ def test_a_sound_dataset_passes(name):
         ("CountingInArrow", r"'resume' failed.*hidden state: dataset.calls\."),
         ("CountingInATable", r"'resume' failed.*hidden state: dataset.calls\."),
         ("CountingInADeque", r"'resume' failed.*hidden state: dataset.calls\."),
+        ("CountingInASlot", r"'resume' failed.*hidden state: dataset.calls\."),
         ("InPlace", r"failed.*hidden state: dataset.rows\."),
         ("Locked", r"'pickling' failed. dataset.handles\['guard'\] cannot be pickled"),
         ("ByWorker", r"'workers' failed.*the worker's number"),

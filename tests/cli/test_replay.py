@@ -40,6 +40,13 @@ def test_a_factory_may_ask_for_the_state_and_return_only_a_dataset(tmp_path):
     assert [row["max"] for row in found["arrays"]] == [batch["index"].max(), batch["value"].max()]
 
 
+def test_a_view_is_saved_without_the_dataset_around_it(tmp_path):
+    path = written(tmp_path / "state.json", factories.views().state_dict())
+    answer("replay", path, 3, "--factory", factory("views"), "--out", tmp_path / "out.pt")
+    [row] = torch.load(tmp_path / "out.pt")["batches"][0]["batch"]
+    assert (row.tolist(), row.untyped_storage().nbytes()) == (list(range(300, 400)), row.nbytes)
+
+
 def test_it_refuses_what_would_not_be_the_runs_batch(tmp_path):
     def refused(loader, name, *options):
         path = written(tmp_path / "state.json", loader.state_dict())
