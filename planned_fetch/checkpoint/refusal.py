@@ -46,11 +46,11 @@ def require_same_run(saved: Checkpoint, current: Checkpoint) -> None:
     settings = past.start.settings.including(seed=saved.seed).differences(
         ours.start.settings.including(seed=current.seed)
     )
-    lines = [f"  {label_of_field(name)}: {_contrast(*values)}" for name, values in (data | settings).items()]
+    lines = [f"  {label_of_field(name)}: {contrast(*values)}" for name, values in (data | settings).items()]
     if len(lines) > _MAX_LINES:
         lines[_MAX_LINES:] = [f"  and {len(lines) - _MAX_LINES} more"]
     if past.changes != ours.changes:
-        lines.append(f"  amendments before step {saved.step}: {_contrast(calls_of(past), calls_of(ours))}")
+        lines.append(f"  amendments before step {saved.step}: {contrast(calls_of(past), calls_of(ours))}")
     remedies = [_dataset_remedy(past.start.dataset, data), _settings_remedy(past.start.settings, settings)]
     if past.changes != ours.changes:
         remedies.append(
@@ -110,7 +110,7 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _MAX_CALL_LENGTH else text[:_MAX_CALL_LENGTH] + "..."
 
 
-def _contrast(saved: str | None, found: str | None) -> str:
+def contrast(saved: str | None, found: str | None) -> str:
     return f"{saved or 'not set'} in the checkpoint, {found or 'not set'} now"
 
 

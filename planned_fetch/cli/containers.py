@@ -7,9 +7,10 @@ import warnings
 import zipfile
 import zlib
 from collections import OrderedDict
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
+
+from planned_fetch.checkpoint.state import KEYS
 
 # Of JSON, of a torch file without its tensors, and of a distributed checkpoint's metadata.
 MAX_BYTES = 2**26
@@ -20,38 +21,38 @@ _ZIP_MAGIC = b"PK\x03\x04"
 _PICKLE_MAGIC = b"\x80"
 
 
-def content_of(path: Path, wanted: Collection[str]) -> Any:
-    """Of a distributed checkpoint, only the values under a `wanted` name. A `ValueError` goes on from the path."""
+def content_of(path: Path) -> Any:
+    """Of a distributed checkpoint, only the values of loaders' states. A `ValueError` goes on from the path."""
     if not path.is_dir():
-        return _file(path, wanted)
+        return _file(path)
     if (trainer_state := path / "trainer_state.json").is_file():
-        return _file(trainer_state, wanted)
+        return _file(trainer_state)
     if registered := sorted(path.glob("custom_checkpoint_*.pkl")):
-        return {file.stem: _file(file, wanted) for file in registered}
+        return {file.stem: _file(file) for file in registered}
     for metadata in path / ".metadata", path / "__0.metadata":
         if metadata.is_file():
-            return _distributed(metadata, wanted)
+            return _distributed(metadata)
     raise ValueError("is a folder without .metadata, trainer_state.json or custom_checkpoint_0.pkl. Name a file in it.")
 
 
-def _file(path: Path, wanted: Collection[str]) -> Any:
+def _file(path: Path) -> Any:
     with path.open("rb") as file:
         head = file.read(len(_ZIP_MAGIC))
         if head == _ZIP_MAGIC:
             return _torch_file(path)
         if head.startswith(_PICKLE_MAGIC):
             raise ValueError("is a bare pickle, which is never loaded. Save the state with json or torch.save.")
-        return _json(_within_limit(head + file.read(MAX_BYTES)), wanted)
+        return _json(_within_limit(head + file.read(MAX_BYTES)))
 
 
-def _json(data: bytes, wanted: Collection[str]) -> Any:
+def _json(data: bytes) -> Any:
     # Counted first, since parsing so many would take long.
     if data.count(b"{") + data.count(b"[") > MAX_CONTAINERS or data.count(b",") > _MAX_JSON_VALUES:
         raise ValueError("has over 2**20 brackets or 2**22 commas. Save the loader's state in a file of its own.")
 
     def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found = dict(pairs)
-        if len(found) < len(pairs) and all(name in found for name in wanted):
+        if len(found) < len(pairs) and all(name in found for name in KEYS):
             raise ValueError("a state has one of its keys twice")
         return found
 
@@ -133,7 +134,7 @@ def _torch_file(source: Path | io.BytesIO) -> Any:
         raise ValueError(f"cannot be loaded with weights_only=True: {type(cause).__name__}: {cause!s:.200}") from None
 
 
-def _distributed(metadata: Path, wanted: Collection[str]) -> dict[str, dict[str, Any]]:
+def _distributed(metadata: Path) -> dict[str, dict[str, Any]]:
     """torch's own reader is no use here: it unpickles the metadata, and every value, without restriction."""
     with metadata.open("rb") as file:
         data = _within_limit(file.read(MAX_BYTES + 1))
@@ -141,14 +142,14 @@ def _distributed(metadata: Path, wanted: Collection[str]) -> dict[str, dict[str,
     try:
         for index, place in _InertUnpickler(io.BytesIO(data)).load().state["storage_data"].items():
             group, _, name = index.state["fqn"].rpartition(".")
-            if name in wanted:
+            if name in KEYS:
                 where = place.state
                 groups.setdefault(group, {})[name] = where["relative_path"], where["offset"], where["length"]
     except Exception as error:
         raise ValueError(f"has a damaged {metadata.name}: {type(error).__name__}: {error!s:.200}") from None
     # An optimizer has a "step" for every parameter.
-    groups = {group: places for group, places in groups.items() if len(places) == len(wanted)}
-    if len(groups) * len(wanted) > _MAX_DISTRIBUTED_VALUES:
+    groups = {group: places for group, places in groups.items() if len(places) == len(KEYS)}
+    if len(groups) * len(KEYS) > _MAX_DISTRIBUTED_VALUES:
         raise ValueError(f"has {len(groups)} loader states, which is over the limit.")
     return {
         group: {name: _distributed_value(metadata.parent, *place) for name, place in places.items()}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from planned_fetch.checkpoint.refusal import label_of_field
+from planned_fetch.checkpoint.refusal import contrast, label_of_field
 from planned_fetch.checkpoint.state import Checkpoint
 from planned_fetch.cli.output import Refusal
 from planned_fetch.identity.datasets import describe
@@ -54,10 +54,7 @@ def require_same_dataset(saved: Checkpoint, made: Any) -> None:
     dataset, _ = dataset_and_planner(made)
     identity = describe(dataset) if dataset is made else Checkpoint.from_state(made.state_dict()).dataset
     if differing := saved.dataset.differences(identity):
-        listing = "; ".join(
-            f"{label_of_field(name)} is {was or 'not set'} in the checkpoint, {now or 'not set'} now"
-            for name, (was, now) in differing.items()
-        )
+        listing = "; ".join(f"{label_of_field(name)} is {contrast(*values)}" for name, values in differing.items())
         raise Refusal(f"The factory's dataset is not the checkpoint's: {listing}. Open it as it was then.")
 
 
@@ -66,7 +63,6 @@ def require_same_shares(saved: Checkpoint, planner: Planner, part_count: int) ->
     was, now = saved.plan.get("costs"), describe_settings(planner).get("costs")
     if part_count > 1 and was != now:
         raise Refusal(
-            f"Costs decide the ranks' shares, and their digest is {was or 'not set'} in the checkpoint, but "
-            f"{now or 'not set'} here. Pass a --factory that returns the run's loader or planner with the costs that "
-            "it had, or ask for whole steps."
+            f"Costs decide the ranks' shares, and their digest is {contrast(was, now)}. Pass a --factory that "
+            "returns the run's loader or planner with the costs that it had, or ask for whole steps."
         )

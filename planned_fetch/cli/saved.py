@@ -26,7 +26,7 @@ class Saved:
     @classmethod
     def read(cls, path: Path, key: str | None) -> "Saved":
         try:
-            key, state = _chosen(list(_candidates(content_of(path, KEYS))), key)
+            key, state = _chosen(list(_candidates(content_of(path))), key)
             checkpoint = Checkpoint.from_state(state)
             # Parsed here, so that a damaged one is refused with the file's name.
             _ = checkpoint.history

@@ -149,19 +149,22 @@ def _speed(trial: _Trial) -> float:
     return trial.samples_per_s or 0.0
 
 
+def _are_threads_safe(trials: list[_Trial]) -> bool:
+    return not any(each.threads_per_worker > 1 and each.problem for each in trials)
+
+
 def _is_worth_trying(trial: _Trial, done: list[_Trial]) -> bool:
     """More threads are tried while they help, and none once they have spoilt any trial."""
     if trial.threads_per_worker == 1:
         return True
-    if any(each.threads_per_worker > 1 and each.problem for each in done):
+    if not _are_threads_safe(done):
         return False
     speeds = [0.0, *(_speed(each) for each in done if each.num_workers == trial.num_workers)]
     return len(speeds) == _THREAD_COUNTS.index(trial.threads_per_worker) + 1 and speeds[-1] > speeds[-2] * _WORTHWHILE
 
 
 def _best(trials: list[_Trial], loader: str, margin: float = _WORTHWHILE) -> _Trial | None:
-    are_threads_safe = not any(each.threads_per_worker > 1 and each.problem for each in trials)
     sound = [each for each in trials if each.loader == loader and not each.problem]
-    sound = [each for each in sound if each.threads_per_worker == 1 or are_threads_safe]
+    sound = [each for each in sound if each.threads_per_worker == 1 or _are_threads_safe(trials)]
     close = [each for each in sound if _speed(each) * margin >= max(map(_speed, sound))]
     return min(close, key=lambda each: (each.num_workers, each.threads_per_worker), default=None)
