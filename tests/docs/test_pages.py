@@ -68,7 +68,7 @@ def test_format(tmp_path):
 
 
 def test_migrating(tmp_path):
-    given = {"dataset": range(5000), "model": torch.nn.Linear(1, 1), "epochs": 2, "rank": 1, "world_size": 2}
+    given = {"dataset": range(5000), "model": torch.nn.Linear(1, 1), "epochs": 2, "rank": 0, "world_size": 2}
     whole, resumed = [], []
     with following("docs/guides/migrating.md", tmp_path) as page:
         page.run("random_split", train_on=lambda batch: whole.append(batch.tolist()), **given)
