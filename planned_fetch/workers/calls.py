@@ -1,6 +1,5 @@
 """One task's calls into the user's code, each with its own seeds. Errors are left to the caller."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from planned_fetch.lazy import lazy
 from planned_fetch.planning.hashing import Words
 from planned_fetch.sources.packs import piece_of
 from planned_fetch.sources.prestacking import Prestacker
@@ -135,14 +135,14 @@ class Calls:
             index, piece = self.substitutes[position], 0
         return piece_of(sample, packed, index, piece, room)
 
-    @functools.cached_property
+    @lazy
     def key_hashes(self) -> Words:
         return hash_keys(self._reader.recipe.seed, self._task.salt, self._task.keys)
 
-    @functools.cached_property
+    @lazy
     def _read_seeds(self) -> list[Seeds]:
         return seeds_for_each(self.key_hashes, Purpose.READ)
 
-    @functools.cached_property
+    @lazy
     def _transform_seeds(self) -> list[Seeds]:
         return seeds_for_each(self.key_hashes, Purpose.TRANSFORM)

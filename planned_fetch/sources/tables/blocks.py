@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from planned_fetch.lazy import lazy
 from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.cache.cache import Cache
 from planned_fetch.sources.cache.entries import Entry, Parcel, bytes_of
@@ -57,7 +58,7 @@ class Blocks:
     def shelf(self) -> Shelf:
         return Shelf(cache=self.cache, parcel=self.parcel, starts=dict.fromkeys(self.columns, self.starts))
 
-    @functools.cached_property
+    @lazy
     def key(self) -> str:
         """It stands for the content of all blocks."""
         return key_of(*map(self.key_of, range(len(self))))

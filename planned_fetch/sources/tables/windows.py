@@ -1,6 +1,5 @@
 """A dataset with a sample for each window of consecutive rows."""
 
-import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -11,6 +10,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import torch
 
+from planned_fetch.lazy import lazy
 from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.collation import WholeList
 from planned_fetch.sources.tables.columns import (
@@ -98,7 +98,7 @@ class Windows(TableSource):
         """A number for each run, equal for the runs of one block. None if each block is one run."""
         return self._runs[1]
 
-    @functools.cached_property
+    @lazy
     def _runs(self) -> tuple[Indices, Indices | None]:
         return runs_of_windows(self._index, self._table.blocks.numbers_of)
 

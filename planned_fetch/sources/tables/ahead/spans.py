@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 import pyarrow as pa
 
+from planned_fetch.lazy import lazy
 from planned_fetch.planning.keys import Indices
 from planned_fetch.sources.cache.entries import Entry, Parcel
 from planned_fetch.sources.cache.keys import key_of
@@ -64,7 +65,7 @@ class Spans:
             )
         return self._bundles[steps]
 
-    @functools.cached_property
+    @lazy
     def _all_payloads(self) -> tuple[Span, ...]:
         """The same for every rank and epoch, so a cache needs them only once."""
         blocks, sizes = self._blocks, self._pace.sizes.payloads
