@@ -51,7 +51,10 @@ def is_plain_tensor(value: Any) -> bool:
     """Whether its dtype, shape and bytes in the CPU's memory are all that there is to it."""
     if type(value) is not torch.Tensor or not value.is_cpu or value.layout is not torch.strided:
         return False
-    return not (value.requires_grad or value.is_nested or value.is_quantized or value.__dict__)
+    # Autograd's zero tensors have no memory behind them.
+    return not (
+        value.requires_grad or value.is_nested or value.is_quantized or value.__dict__ or value._is_zerotensor()
+    )
 
 
 def collate(samples: Sequence[Any], allocate: Allocate = allocate_private, *, keep_irregular: bool = False) -> Any:

@@ -92,6 +92,8 @@ def _reduce_array(array: npt.NDArray[Any]) -> Any:
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     """Only the tensor's own bytes: torch pickles the whole storage behind a view, through `torch.save`."""
     if not is_plain_tensor(tensor) or not tensor.numel():
+        if tensor._is_zerotensor():
+            return _reduce_tensor(torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device))
         return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
     if not tensor.is_contiguous():
         # Keep the layout, such as channels-last: it decides which kernels the trainer runs.

@@ -116,6 +116,20 @@ def test_unusual_tensors_survive_the_trip():
     assert (leaf.requires_grad, noted.note, expanded.sum()) == (True, "kept", BIG)
 
 
+@pytest.mark.parametrize("execution", [INLINE, FORK])
+@pytest.mark.parametrize("size", [6, BIG])
+def test_a_zero_tensor_arrives_as_zeros(size, execution):
+    def gradient(_):
+        leaf = torch.ones(size + 1, requires_grad=True)
+        return torch.autograd.grad(leaf.sgn().sum(), leaf)[0][1:]
+
+    assert gradient(0)._is_zerotensor()
+    for collate_fn in (None, list):
+        with make_loader(Made(gradient), collate_fn=collate_fn, **execution) as loader:
+            samples = [*next(iter(loader)), *loader.fetch_samples([SampleKey(0), SampleKey(1)]).values()]
+        assert torch.equal(torch.stack(samples), torch.zeros(6, size))
+
+
 def test_samples_that_the_dataset_keeps_are_left_alone():
     samples = [{"image": np.full(BIG, index)} for index in range(4)]
     before = frozen(samples)
