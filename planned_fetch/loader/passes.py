@@ -10,10 +10,12 @@ from planned_fetch.loader.run import Run
 class Pass(Iterator[Any]):
     """Not a generator, which an error would end: here `next()` after a `FetchError` tries the step again."""
 
+    # On the class, since __del__ runs even if Ctrl-C cuts __init__ short.
+    _number: int | None = None
+    _is_over = False
+
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._number: int | None = None
-        self._is_over = False
 
     def __len__(self) -> int:
         return self._run.batches_per_epoch

@@ -51,7 +51,9 @@ class Crew:
 
     def __init__(self, reader: Reader, board: Board, conclude: Conclude, on_crash: Callable[[], None]) -> None:
         self._reader, self._board, self._conclude, self._on_crash = reader, board, conclude, on_crash
-        self._changed = threading.Condition(threading.Lock())
+        # Entered directly: Ctrl-C inside a Condition's own __enter__ or __exit__ would leave it held.
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._tasks: deque[Task] = deque()
         self._parts: deque[tuple[_Progress, Route]] = deque()
         self._busy_threads = 0
@@ -61,11 +63,15 @@ class Crew:
             threading.Thread(target=self._work, args=(board.desk(n),), name=f"planned_fetch-{n}", daemon=True)
             for n in range(reader.recipe.threads)
         ]
-        for thread in self._threads:
-            thread.start()
+        try:
+            for thread in self._threads:
+                thread.start()
+        except BaseException:
+            self.close(0.0)
+            raise
 
     def submit(self, task: Task) -> None:
-        with self._changed:
+        with self._lock:
             self._tasks.append(task)
             self._changed.notify()
 
@@ -76,11 +82,11 @@ class Crew:
         if is_own_thread:
             threading.Thread(target=self.close, args=(0.0,), daemon=True).start()
             return
-        with self._changed:
+        with self._lock:
             self._is_closed = True
             self._changed.notify_all()
         deadline = time.monotonic() + wait_s
-        for thread in self._threads:
+        for thread in filter(threading.Thread.is_alive, self._threads):
             thread.join(max(0.0, deadline - time.monotonic()))
 
     def stacks(self) -> str:
@@ -96,7 +102,7 @@ class Crew:
                     self._read(*work, desk)
                 del work  # Or an idle thread would keep its last batch.
                 desk.clear()
-                with self._changed:
+                with self._lock:
                     self._busy_threads -= 1
         except BaseException:
             # Such as sys.exit() in a dataset. The desk still shows where.
@@ -104,7 +110,7 @@ class Crew:
             self._on_crash()
 
     def _wait_for_work(self) -> Task | tuple[_Progress, Route] | None:
-        with self._changed:
+        with self._lock:
             while not (self._is_closed or self._parts or self._may_begin()):
                 self._changed.wait()
             if self._is_closed:
@@ -131,7 +137,7 @@ class Crew:
             if not parts:
                 self._conclude(job, desk, 0.0)
         progress = _Progress(job, len(parts))
-        with self._changed:
+        with self._lock:
             self._parts.extend((progress, part) for part in parts)
             self._is_beginning = False
             self._changed.notify(len(parts) + 1)
@@ -140,7 +146,7 @@ class Crew:
         started = time.perf_counter()
         if not self._board.is_cancelled(progress.job.task.id):
             progress.job.read(part, desk)
-        with self._changed:
+        with self._lock:
             progress.busy_s += time.perf_counter() - started
             progress.parts_left -= 1
             is_last = progress.parts_left == 0

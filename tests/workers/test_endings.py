@@ -2,9 +2,12 @@
 
 import contextlib
 import gc
+import itertools
+import linecache
 import os
 import signal
 import subprocess
+import sys
 import threading
 
 import psutil
@@ -12,6 +15,7 @@ import pytest
 import torch
 
 from planned_fetch import FetchError
+from planned_fetch.workers import crew
 from tests.datasets import FORK, QUICK_EXECUTIONS, Numbers, indices_of, make_loader, wait_until, worker_processes
 from tests.scripts import start_script
 from tests.workers.test_arena import Filled
@@ -146,6 +150,38 @@ def test_a_loader_goes_on_exactly_after_ctrl_c(execution, journal):
             list(loader)
         journal.write("caught")
         assert torch.cat(list(loader)).tolist() == list(range(12))
+
+
+def interrupt_at_line(number):
+    """A trace function that raises at that line of the crew's code, or of the threading module beneath it."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        files = {frame.f_code.co_filename, frame.f_back.f_code.co_filename}
+        # A signal cannot come between the body of a `with` and its lock's release, but a trace function can.
+        is_with = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip().startswith("with ")
+        if event == "line" and not is_with and next(lines) == number:
+            raise KeyboardInterrupt
+        return trace if crew.__file__ in files else None
+
+    return trace
+
+
+@pytest.mark.timeout(60)
+def test_threads_go_on_and_end_wherever_ctrl_c_lands(before):
+    for number in itertools.count():
+        with make_loader(Numbers(24), shuffle=False, threads_per_worker=2) as loader:
+            delivered = [next(iter(loader))]
+            sys.settrace(interrupt_at_line(number))
+            try:
+                next(iter(loader))
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.settrace(None)
+            assert torch.cat([*delivered, *loader]).tolist() == list(range(24))
+    assert number > 2
 
 
 def test_several_loaders_work_side_by_side_and_end_apart():
