@@ -59,7 +59,9 @@ def serve(recipe: Recipe, post: Post, connection: socket.socket) -> None:
     gc.freeze()
     board = Board(mmap.mmap(report, Board.size_bytes(recipe.threads)))
     board.mark_started()
-    _Server(recipe, board, Channel(connection), Slots(arena)).run(post)
+    # A fork inherits whatever block the trainer was in, and would keep it for good.
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        _Server(recipe, board, Channel(connection), Slots(arena)).run(post)
 
 
 def _die_with_trainer(lifeline: int) -> None:
@@ -92,9 +94,6 @@ def _take_over_signals(report: int) -> None:
 
 def _prepare_torch(recipe: Recipe, post: Post) -> None:
     torch.set_num_threads(1)
-    # A fork inherits whatever block the trainer was in, and would keep it for good.
-    torch.set_autocast_enabled("cpu", False)
-    torch.set_grad_enabled(True)
     torch_worker._worker_info = torch_worker.WorkerInfo(
         id=post.number, num_workers=post.worker_count, seed=post.seeds[2] >> 1, dataset=recipe.dataset
     )

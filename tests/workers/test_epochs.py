@@ -77,6 +77,15 @@ def test_workers_do_not_inherit_the_trainers_autocast():
         assert batch.dtype == torch.float32
 
 
+@pytest.mark.parametrize("block", [torch.no_grad, torch.inference_mode])
+def test_nor_a_block_without_gradients(block):
+    def modes(_):
+        return torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+    with make_loader(Numbers(4), num_workers=1, transform=modes, collate_fn=set) as loader, block():
+        assert next(iter(loader)) == {(True, False)}
+
+
 class DescribesWorker(Numbers):
     def __getitem__(self, index):
         info = torch.utils.data.get_worker_info()
