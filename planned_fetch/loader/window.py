@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 import attrs
 
 from planned_fetch.arguments import MAX_INT64
+from planned_fetch.loader.bunches import Bunches
 from planned_fetch.loader.depth import Depth
 from planned_fetch.loader.devices import Placement, Stager
 from planned_fetch.loader.feed import Feed
 from planned_fetch.loader.requests import Request
-from planned_fetch.loader.spans import Spans
 from planned_fetch.loader.stats import Ledger, LoaderStats
 from planned_fetch.planning.plan import StepPlan
 from planned_fetch.workers.errors import FetchError
@@ -52,8 +52,8 @@ class Window:
         self._feed: Feed | None = None
         self._entries: deque[_Entry] = deque()
         self._next_number = 0
-        self._spans = Spans(None)
-        # By number, what is left of the last span: each batch's size, and the batch.
+        self._bunches = Bunches(None)
+        # By number, what is left of the last bunch: each batch's size, and the batch.
         self._cut: dict[int, tuple[int, Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -119,7 +119,7 @@ class Window:
             _last_to_change[id(dataset)] = self
         self._scheduler = self.pool.start(rank, self._loans, self._ledger.totals)
         self._owner_pid = os.getpid()
-        self._spans = Spans(self.pool.inline_source)
+        self._bunches = Bunches(self.pool.inline_source)
         parts: list[Scheduler | Stager] = [self._scheduler]
         self._stop_workers = weakref.finalize(self, _close_all, parts, self._owner_pid)
         if self._placement is not None:
@@ -138,8 +138,8 @@ class Window:
             self._drop()
             self._next_number = number
         self._feed, batch_size = feed, feed.batch_size(number)
-        if feed.collate and self._spans.are_possible:
-            self._read_span(scheduler, feed, self._spans.starting_at(number, feed.stop_of(epoch), batch_size), epoch)
+        if feed.collate and self._bunches.are_possible:
+            self._read_bunch(scheduler, feed, self._bunches.starting_at(number, feed.stop_of(epoch), batch_size), epoch)
             if self._cut:
                 return None, self._deliver_cut(number)
         pool = self.pool
@@ -174,14 +174,14 @@ class Window:
         self._entries.extend(_Entry(ticket, plan) for ticket, (_, plan) in zip(tickets, planned, strict=True))
         self._next_number = numbers.stop
 
-    def _read_span(self, scheduler: Scheduler, feed: Feed, numbers: range, epoch: int) -> None:
+    def _read_bunch(self, scheduler: Scheduler, feed: Feed, numbers: range, epoch: int) -> None:
         """If anything is amiss, nothing is kept: a task for each batch will meet it again, at its own step."""
         keys, sizes = feed.keys(numbers)
         task = Task(scheduler.next_task_id, numbers.start // feed.micro_batches, epoch, 0, True, keys)
         done = scheduler.outcome_of(*scheduler.submit([task]))
         if not isinstance(done, Done) or done.replacements:
-            self._spans.give_up()
-        elif batches := self._spans.cut(done.parcel.open(), sizes):
+            self._bunches.give_up()
+        elif batches := self._bunches.cut(done.parcel.open(), sizes):
             self._cut = dict(zip(numbers, zip(sizes, batches, strict=True), strict=True))
 
     def _deliver_cut(self, number: int) -> Any:

@@ -31,7 +31,7 @@ REGULAR = ["id", "vector", "flag", "text"]
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    return write(tmp_path_factory.mktemp("spans") / "rows.parquet", COLUMNS, row_group_size=250)
+    return write(tmp_path_factory.mktemp("bunches") / "rows.parquet", COLUMNS, row_group_size=250)
 
 
 def loader_of(dataset, batch_size=8, **options):
@@ -52,6 +52,11 @@ def reads_in_an_epoch(dataset, **options):
 
 def test_a_table_in_memory_is_read_in_a_few_calls(path):
     assert reads_in_an_epoch(ParquetRows(path, columns=REGULAR)) <= 8
+
+
+def test_long_texts_are_read_a_few_at_a_time(tmp_path):
+    texts = {"text": [f"{row:100000}" for row in range(LENGTH)]}
+    assert 40 <= reads_in_an_epoch(ParquetRows(write(tmp_path / "texts.parquet", texts))) < 125
 
 
 @pytest.mark.parametrize("options", [{"transform": dict}, {"collate_fn": list}])

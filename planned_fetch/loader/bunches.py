@@ -11,15 +11,15 @@ import torch
 from planned_fetch.sources.base import Source
 
 _MAX_KEYS = 8192
-# A span should stay in the processor's cache, and a batch that the user keeps may keep all of it.
+# A bunch should stay in the processor's cache, and a batch that the user keeps may keep all of it.
 _MAX_BYTES = 2**21
 _GROWTH = 4
 # That of torch's own memory: some kernels round differently by alignment.
 _ALIGNMENT_BYTES = 64
 
 
-class Spans:
-    """Spans grow while the trainer goes on in order. One batch that cannot be cut, as with a null, ends them."""
+class Bunches:
+    """Bunches grow while the trainer goes on in order. One batch that cannot be cut, as with a null, ends them."""
 
     def __init__(self, source: Source | None) -> None:
         """`source` is the one that every sample comes from, with none of the user's code in between."""
@@ -37,19 +37,19 @@ class Spans:
         self._last = range(number, min(stop, number + max(length, 1)))
         return self._last
 
-    def cut(self, span: dict[str, Any], sizes: list[int]) -> list[dict[str, Any]] | None:
+    def cut(self, bunch: dict[str, Any], sizes: list[int]) -> list[dict[str, Any]] | None:
         """The batches that a task for each would give, or None."""
-        if all(map(_can_be_cut, span.values())):
-            nbytes = sum(getattr(column, "nbytes", 0) for column in span.values())
+        if all(map(_can_be_cut, bunch.values())):
+            nbytes = sum(map(_bytes_of, bunch.values()))
             self._max_keys = min(_MAX_KEYS, _MAX_BYTES * sum(sizes) // max(nbytes, 1))
         else:
             self.give_up()
         if len(sizes) == 1:
-            return [span]
+            return [bunch]
         if self._source is None:
             return None
-        columns = [_pieces(column, sizes) for column in span.values()]
-        return list(map(dict, map(zip, repeat(tuple(span)), zip(*columns, strict=True))))
+        columns = [_pieces(column, sizes) for column in bunch.values()]
+        return list(map(dict, map(zip, repeat(tuple(bunch)), zip(*columns, strict=True))))
 
     def give_up(self) -> None:
         self._source = None
@@ -58,6 +58,10 @@ class Spans:
 def _can_be_cut(column: Any) -> bool:
     """Any other list may be transposed, or hold cells that would be stacked without their neighbours."""
     return type(column) is torch.Tensor or (type(column) is list and set(map(type, column)) == {str})
+
+
+def _bytes_of(column: Any) -> int:
+    return sum(map(len, column)) if isinstance(column, list) else int(column.nbytes)
 
 
 def _pieces(column: Any, sizes: list[int]) -> Any:
