@@ -110,6 +110,7 @@ class ThreadExecutor:
         self._unstarted: list[Task] | None = []
         self._withheld: list[Event] = []
         self._before_suspicion: GlobalStates | None = None
+        self._before_rerun: GlobalStates | None = None
         self._hire()
 
     def submit(self, worker: int, tasks: Sequence[Task]) -> None:
@@ -123,6 +124,9 @@ class ThreadExecutor:
 
     def poll(self, timeout_s: float) -> list[Event]:
         before = GlobalStates() if timeout_s and self._is_watched else None
+        if before is not None and self._before_suspicion is not None:
+            # The trainer has not gone on since, and the threads may have drawn between two polls.
+            before = self._before_rerun
         if timeout_s and self._unstarted is not None:
             unstarted, self._unstarted = self._unstarted, None
             self.submit(0, unstarted)
@@ -185,7 +189,7 @@ class ThreadExecutor:
 
     def _investigate(self, suspects: list[Task], before: GlobalStates) -> None:
         if self._before_suspicion is None:
-            self._before_suspicion = before
+            self._before_suspicion, self._before_rerun = before, GlobalStates()
             self.submit(0, suspects)
             return
         self.close()

@@ -1,11 +1,13 @@
 import random
 import threading
+import time
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
+from planned_fetch.workers.local import ThreadExecutor
 from planned_fetch.workers.seeding import GlobalStates
 from tests.datasets import AllRandomness, Journaled, Numbers, OwnRandomness, frozen, make_loader, wait_until
 from tests.workers.test_epochs import KnowsEpoch
@@ -64,6 +66,14 @@ def test_global_generators_in_a_workers_threads_get_one_warning():
         with pytest.warns(UserWarning, match=r"global random generators.*rng\(\)") as caught:
             assert len(list(loader)) == 10
         assert len([w for w in caught if "generators" in str(w.message)]) == 1
+
+
+def test_draws_between_two_waits_are_refused_too(monkeypatch):
+    poll = ThreadExecutor.poll
+    monkeypatch.setattr(ThreadExecutor, "poll", lambda self, timeout_s: (poll(self, timeout_s), time.sleep(0.05))[0])
+    loader = make_loader(Numbers(40), threads_per_worker=2, transform=lambda _: random.random())
+    with pytest.raises(RuntimeError, match="global random generators"):
+        next(iter(loader))
 
 
 @pytest.mark.parametrize("draw", [random.random, np.random.random, lambda: torch.rand(1)])
