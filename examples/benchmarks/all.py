@@ -12,10 +12,13 @@ WORKLOADS = ["windows", "frames", "rows", "small", "large", "images", "crowd", "
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to each workload.")
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=f"some of: {' '.join(WORKLOADS)}")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="the folder to write to")
-    arguments, passed_on = parser.parse_known_args()
+    parser.add_argument("--seconds", help="length of one measurement, in place of each workload's own")
+    parser.add_argument("--rounds", help="measurements of each contender, in place of each workload's own")
+    arguments = parser.parse_args()
+    passed_on = [f"--{name}={value}" for name in ("seconds", "rounds") if (value := getattr(arguments, name))]
     if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
         parser.error(f"There is no workload {unknown[0]!r}. Choose among: {' '.join(WORKLOADS)}")
     arguments.out.mkdir(parents=True, exist_ok=True)

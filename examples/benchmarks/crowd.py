@@ -22,8 +22,10 @@ class Waiting(Small):
 
 if __name__ == "__main__":
     # Grain and Zephon are left out: their workers are spawned, so each of the hundred would import torch afresh.
-    loaders = {OURS: ours, TORCH: torch_loader, TORCHDATA: stateful_loader}
+    tried = grid(num_workers=[WORKERS], prefetch_factor=[2, 8], sharing=["file_descriptor", "file_system"])
     contenders = {
-        name: (partial(run, Waiting(), BATCH_SIZE), grid(num_workers=[WORKERS])) for name, run in loaders.items()
+        OURS: (partial(ours, Waiting(), BATCH_SIZE), grid(num_workers=[WORKERS])),
+        TORCH: (partial(torch_loader, Waiting(), BATCH_SIZE), tried),
+        TORCHDATA: (partial(stateful_loader, Waiting(), BATCH_SIZE), tried),
     }
     compare(f"crowd, {WORKERS} workers", contenders, BATCH_SIZE, options(__doc__, seconds=3, rounds=3), with_cpu=True)

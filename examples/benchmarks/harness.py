@@ -11,6 +11,8 @@ import time
 import warnings
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# For the peers' spawned workers. torch's and ours give themselves one thread.
+os.environ["OMP_NUM_THREADS"] = "1"
 # The peers warn of more workers than cores, and of their own deprecations.
 warnings.filterwarnings("ignore", module="torch")
 
@@ -90,7 +92,10 @@ def record(title, unit, runs, arguments, settings=None):
         print(f"  {name:24} {rounded(medians[name]):>10} {spread:28} our lead {ratio:8.2f}   {chosen}", flush=True)
     if arguments.results:
         with open(arguments.results, "a") as file:
-            print(json.dumps({"title": title, "unit": unit, "medians": medians}), file=file)
+            print(
+                json.dumps({"title": title, "unit": unit, "medians": medians, "runs": runs, "settings": settings}),
+                file=file,
+            )
     return medians
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 from harness import GRAIN, OURS, TORCH, TORCHDATA, ZEPHON, options, record
-from loaders import grain_batches, zephon_pipeline
+from loaders import from_zephon, grain_batches, zephon_pipeline
 from synthetic import Small
 
 from planned_fetch import PlannedSampleLoader, Planner
@@ -24,7 +24,7 @@ RESUMERS = [OURS, TORCHDATA, GRAIN, ZEPHON]
 CASES = [
     *((False, 6, workers, [OURS, TORCH, TORCHDATA, GRAIN, ZEPHON]) for workers in (0, 2)),
     *((True, 7, workers, RESUMERS) for workers in (0, 2)),
-    # The others would make an array of the dataset's length.
+    # The others shuffle by listing every index.
     (True, 12, 2, [OURS, GRAIN]),
 ]
 
@@ -57,10 +57,10 @@ def start_grain(dataset, workers, state):
 
 
 def start_zephon(dataset, workers, state):
-    pipeline = zephon_pipeline(dataset, BATCH_SIZE, "threads" if workers else "inline", workers or 1)
+    pipeline = zephon_pipeline(dataset, BATCH_SIZE, "threads" if workers else "inline", workers or 1, by_sample=True)
     if state:
         pipeline.restore(state)
-    return iter(pipeline), pipeline.checkpoint
+    return map(from_zephon, pipeline), pipeline.checkpoint
 
 
 # Each gives the batches and a function for the checkpoint. The module is imported before the clock starts.
@@ -77,17 +77,21 @@ def save(name, length, workers, path):
     batches, checkpoint = STARTS[name][0](Small(length), workers, None)
     for _ in itertools.islice(batches, SAVED_AT_STEP):
         pass
-    Path(path).write_bytes(pickle.dumps(checkpoint()))
+    state = pickle.dumps(checkpoint())
+    Path(path).write_bytes(pickle.dumps((state, next(batches)["index"].tolist())))
 
 
 def time_to_first_batch(name, length, workers, path):
     start, module = STARTS[name]
     importlib.import_module(module)
-    state = path and pickle.loads(Path(path).read_bytes())
+    pickled, expected = pickle.loads(Path(path).read_bytes()) if path else (None, None)
+    state = pickled and pickle.loads(pickled)
     started = time.perf_counter()
     batches, _ = start(Small(length), workers, state)
-    next(batches)
+    batch = next(batches)
     print(1000 * (time.perf_counter() - started))
+    if expected and batch["index"].tolist() != expected:
+        sys.exit(f"{name} resumed at another batch.")
 
 
 def in_new_process(function, *arguments):

@@ -66,7 +66,10 @@ if __name__ == "__main__":
         ),
         TORCH: (partial(torch_loader, dataset, BATCH_SIZE), grid(num_workers=[READS], prefetch_factor=[4])),
         TORCHDATA: (partial(torchdata_nodes, dataset), grid(max_concurrent=[1000, 4000])),
-        ZEPHON: (partial(zephon_loader, dataset, BATCH_SIZE), grid(runner=["threads"], parallelism=[READS])),
+        ZEPHON: (
+            partial(zephon_loader, dataset, BATCH_SIZE),
+            grid(runner=["threads"], parallelism=[READS], by_sample=[True]),
+        ),
         LIMIT: (the_mean_wait, grid()),
     }
     compare("slow", contenders, BATCH_SIZE, options(__doc__, seconds=5, rounds=3))
