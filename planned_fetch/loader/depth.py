@@ -23,12 +23,15 @@ class Depth:
     prefetch_bytes: int | None
     _learnt: int = 0
 
-    def room(self, in_flight: int, batch_size: int, batch_bytes: int | None, are_quick: bool) -> int:
-        """How many more batches to ask for now. `batch_bytes` is None until a batch has been seen."""
+    def marks(self, batch_size: int, batch_bytes: int | None, are_frequent: bool) -> tuple[int, int]:
+        """At how many batches in flight to ask for more, and up to how many.
+
+        `batch_bytes` is None until a batch has been seen.
+        """
         allowed = self._allowed(batch_size, batch_bytes)
-        # Quick tasks cost the trainer half as much when they are planned and sent several at a time.
-        is_early = are_quick and self.prefetch_factor is None and allowed - in_flight < allowed // 4
-        return 0 if is_early else allowed - in_flight
+        # Tasks cost the trainer half as much when they are planned and sent several at a time.
+        together = allowed // 4 if are_frequent and self.prefetch_factor is None else 1
+        return allowed - max(together, 1), allowed
 
     def _allowed(self, batch_size: int, batch_bytes: int | None) -> int:
         one_round = max(self.worker_count, math.ceil(self.reader_count / batch_size))

@@ -51,7 +51,7 @@ class Window:
         self._is_busy = self._should_close = False
         self._feed: Feed | None = None
         self._entries: deque[_Entry] = deque()
-        self._next_number = 0
+        self._next_number = self._low_mark = 0
         self._bunches = Bunches(None)
         # By number, what is left of the last bunch: each batch's size, and the batch.
         self._cut: dict[int, tuple[int, Any]] = {}
@@ -137,15 +137,14 @@ class Window:
         if self._next_number - len(self._entries) != number or (feed is not self._feed and feed != self._feed):
             self._drop()
             self._next_number = number
-        self._feed, batch_size = feed, feed.batch_size(number)
+        self._feed = feed
         if feed.collate and self._bunches.are_possible:
-            self._read_bunch(scheduler, feed, self._bunches.starting_at(number, feed.stop_of(epoch), batch_size), epoch)
+            numbers = self._bunches.starting_at(number, feed.stop_of(epoch), feed.batch_size(number))
+            self._read_bunch(scheduler, feed, numbers, epoch)
             if self._cut:
                 return None, self._deliver_cut(number)
-        pool = self.pool
-        stop = number + 1 if pool.is_inline else MAX_INT64 if pool.reads_across_epochs else feed.stop_of(epoch)
         if not self._entries:
-            self._fill(scheduler, feed, stop, batch_size)
+            self._fill(scheduler, feed, number, epoch)
         head = self._entries[0]
         if head.ticket.outcome is None:
             scheduler.collect()
@@ -153,18 +152,24 @@ class Window:
             scheduler.wait_for(head.ticket)
             if head.ticket.outcome is None:
                 if scheduler.has_idle_readers():
-                    self._depth.deepen(len(self._entries), batch_size)
-                self._fill(scheduler, feed, stop, batch_size)
+                    self._depth.deepen(len(self._entries), feed.batch_size(number))
+                self._fill(scheduler, feed, number, epoch)
         value = self._deliver(self._entries.popleft())
-        self._fill(scheduler, feed, stop, batch_size)
+        if len(self._entries) <= self._low_mark and not self.pool.is_inline:
+            self._fill(scheduler, feed, number, epoch)
         if self._stager is not None and self._entries:
             self._stage_early(self._stager, self._entries[0])
         return head.plan, value
 
-    def _fill(self, scheduler: Scheduler, feed: Feed, stop: int, batch_size: int) -> None:
-        room = self._depth.room(len(self._entries), batch_size, scheduler.recent_peak_bytes, scheduler.has_quick_tasks)
-        numbers = range(self._next_number, min(stop, self._next_number + room))
-        if not numbers:
+    def _fill(self, scheduler: Scheduler, feed: Feed, number: int, epoch: int) -> None:
+        """Ask for the batches from `number` on that are not yet in flight, as far as is allowed."""
+        pool, batch_size, in_flight = self.pool, feed.batch_size(number), len(self._entries)
+        stop = number + 1 if pool.is_inline else MAX_INT64 if pool.reads_across_epochs else feed.stop_of(epoch)
+        self._low_mark, most = self._depth.marks(
+            batch_size, scheduler.recent_peak_bytes, scheduler.has_frequent_answers
+        )
+        numbers = range(self._next_number, min(stop, self._next_number + most - in_flight))
+        if in_flight > self._low_mark or not numbers:
             return
         if self._entries and self._entries[0].ticket.outcome is not None:
             # The trainer is not waiting, so nothing else tells which workers have the least to do.

@@ -70,14 +70,14 @@ class Scheduler:
         self._unfinished: list[dict[int, Ticket]] = [{} for _ in range(worker_count)]
         self._tickets: dict[int, Ticket] = {}
         self._wait: _Wait | None = None
-        self._recent_task_s = _QUICK_TASK_S
+        self._recent_task_s = _QUICK_TASK_S * worker_count
         self.next_task_id = 1
         self.recent_peak_bytes: int | None = None
         self._executor = make_executor(self._look_for_stalls)
 
     @property
-    def has_quick_tasks(self) -> bool:
-        return self._recent_task_s < _QUICK_TASK_S
+    def has_frequent_answers(self) -> bool:
+        return self._recent_task_s < _QUICK_TASK_S * len(self._unfinished)
 
     def submit(self, tasks: Sequence[Task]) -> list[Ticket]:
         """Give each task to the worker with the least to do. Their ids count from `next_task_id`."""
@@ -134,7 +134,7 @@ class Scheduler:
 
     def _nap(self) -> None:
         """Being woken for each quick task costs the workers a fifth of their time, so let a few pile up."""
-        if self.has_quick_tasks and (backlog := min(map(len, self._unfinished))) >= _MIN_BACKLOG_TO_NAP:
+        if self.has_frequent_answers and (backlog := min(map(len, self._unfinished))) >= _MIN_BACKLOG_TO_NAP:
             time.sleep(min(_MAX_NAP_S, self._recent_task_s * backlog / 2))
 
     def _handle(self, events: list[Event]) -> None:
