@@ -24,12 +24,12 @@ class ShortEpochs(Slow):
         return index
 
 
-def torchdata_nodes(dataset, max_concurrent):
+def torchdata_nodes(dataset, prebatch):
     """Its threads, since `StatefulDataLoader` has only torch's processes."""
     from torchdata import nodes
 
     indices = nodes.SamplerWrapper(torch.utils.data.RandomSampler(dataset))
-    samples = nodes.ParallelMapper(indices, dataset.__getitem__, READS, max_concurrent=max_concurrent)
+    samples = nodes.ParallelMapper(indices, dataset.__getitem__, READS, prebatch=prebatch)
     yield from endless(nodes.Loader(nodes.Mapper(nodes.Batcher(samples, BATCH_SIZE), torch.utils.data.default_collate)))
 
 
@@ -65,7 +65,7 @@ if __name__ == "__main__":
             [{"num_workers": w, "num_threads": t, "buffer_size": b} for w, t in layouts[::2] for b in (1000, 4000)],
         ),
         TORCH: (partial(torch_loader, dataset, BATCH_SIZE), grid(num_workers=[READS], prefetch_factor=[4])),
-        TORCHDATA: (partial(torchdata_nodes, dataset), grid(max_concurrent=[1000, 4000])),
+        TORCHDATA: (partial(torchdata_nodes, dataset), grid(prebatch=[None, 8, 32])),
         ZEPHON: (
             partial(zephon_loader, dataset, BATCH_SIZE),
             grid(runner=["threads"], parallelism=[READS], by_sample=[True]),
