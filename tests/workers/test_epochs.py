@@ -151,7 +151,8 @@ def test_hooks_run_in_order_in_every_worker_after_a_resume(execution, journal):
         if "num_workers" in execution:
             assert own.pop(0)[0] == "init"
         assert [[line[0], line[2]] for line in own[:2]] == [["first", 1], ["second", 1]]
-        resets = [(line[0], line[2]) for line in own if isinstance(line[0], str)]
+        # A worker that has read further ahead may be closed between two hooks.
+        resets = [(line[0], line[2]) for line in own if isinstance(line[0], str) and line[2] <= 2]
         assert resets == [(name, epoch) for _, epoch in sorted(set(resets[::2])) for name in ("first", "second")]
     draws = {(line[0], line[2], line[3], line[4]) for line in lines if line[0] in ("first", "second")}
     assert len(draws) == len({draw[:2] for draw in draws}) == len({draw[2] for draw in draws}) >= 4
