@@ -178,7 +178,8 @@ class ThreadExecutor:
     def _collect(self, timeout_s: float) -> None:
         with contextlib.suppress(queue.Empty):
             while True:
-                task, event = self._results.get(timeout=timeout_s)
+                # In Python 3.10, a get that blocks with a timeout of 0 may wait forever.
+                task, event = self._results.get(block=timeout_s > 0, timeout=timeout_s)
                 timeout_s = 0.0
                 if task is None:
                     self._before_suspicion = None
