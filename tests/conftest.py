@@ -33,6 +33,11 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "read_ahead_may_fail: the test provokes failures in reading ahead")
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Bytes stay out of a test's name, which must be the same in each process: gzip, for one, writes the time."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """What is imported here lives to the end. Unless it is set aside, each `gc.collect()` and each fork pays for it."""
