@@ -63,6 +63,12 @@ def is_chosen(value: str, name: str, choice: str) -> bool:
     return value == choice
 
 
+def require_executor(value: Any, protocol: type) -> None:
+    """Raise unless `executor=` is None, or an instance that has what its user needs of it."""
+    if value is not None and (isinstance(value, type) or not isinstance(value, protocol)):
+        raise TypeError(f"executor must be a RayWorkers(count) or None, not {value!r:.60}.")
+
+
 def seed_from(value: Any) -> int:
     """`value` as a seed, which has 64 bits."""
     return integer_in(value, "seed", 0, 2**64 - 1)

@@ -22,8 +22,9 @@ from planned_fetch.collate import allocate_private, collate
 from planned_fetch.formats.shards import Shard, ShardRows, whole
 from planned_fetch.io.client import DEFAULT_CONCURRENT_REQUESTS
 from planned_fetch.io.files import Files, Version
-from planned_fetch.io.listing import Paths, find_files
-from planned_fetch.io.manifest import Contents, Format, Scanners, Values
+from planned_fetch.io.filesystems import Paths
+from planned_fetch.io.listing import find_files
+from planned_fetch.io.scan import Contents, Format, Scanners, Values
 from planned_fetch.io.streams import compression_of, open_stream
 from planned_fetch.tables.rows import Transform
 from planned_fetch.util import Indices, size_text

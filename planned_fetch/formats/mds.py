@@ -18,9 +18,11 @@ from planned_fetch.formats.shards import Shard, ShardRows
 from planned_fetch.io.client import DEFAULT_CONCURRENT_REQUESTS
 from planned_fetch.io.disk_cache import CacheItem, key_of
 from planned_fetch.io.files import ByteRange, Files, joined
-from planned_fetch.io.listing import Paths, find_files, folders_above, name_of, parent_of, require_no_repeat, resolved
-from planned_fetch.io.manifest import Contents, Format, Location, Opened, Values
+from planned_fetch.io.filesystems import Paths
+from planned_fetch.io.listing import find_files, folders_above, name_of, parent_of, require_no_repeat, resolved
+from planned_fetch.io.manifest import Location
 from planned_fetch.io.progress import mapped
+from planned_fetch.io.scan import Contents, Format, Opened, Values
 from planned_fetch.media import images as image_decoders
 from planned_fetch.media.crops import CenterCropDecoder, RandomCropDecoder
 from planned_fetch.tables.ranges import Ranges, read_ranges

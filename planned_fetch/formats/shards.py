@@ -20,9 +20,10 @@ from planned_fetch.collate import WholeDict, WholeList
 from planned_fetch.datasets.array_cache import ArrayCache
 from planned_fetch.datasets.description import Description, canonical, digest
 from planned_fetch.io.disk_cache import DiskCache
-from planned_fetch.io.listing import Paths
-from planned_fetch.io.manifest import Format, Location, Opened, Record, Scanners, open_dataset
+from planned_fetch.io.filesystems import Paths
+from planned_fetch.io.manifest import Location, open_dataset
 from planned_fetch.io.progress import with_progress
+from planned_fetch.io.scan import Format, Opened, Record, Scanners
 from planned_fetch.io.streams import decompressed, require_decodable
 from planned_fetch.tables import growth
 from planned_fetch.tables.ranges import RangeReader, Ranges, RangeSource, cut

@@ -25,8 +25,10 @@ from planned_fetch.formats.shards import Shard, ShardRows, whole
 from planned_fetch.formats.tar import RECORD_BYTES, TarError, members, padded
 from planned_fetch.io.client import DEFAULT_CONCURRENT_REQUESTS
 from planned_fetch.io.files import ByteRange, Files, Version
-from planned_fetch.io.listing import Paths, find_files
-from planned_fetch.io.manifest import Contents, Format, Location, Scanners, Values
+from planned_fetch.io.filesystems import Paths
+from planned_fetch.io.listing import find_files
+from planned_fetch.io.manifest import Location
+from planned_fetch.io.scan import Contents, Format, Scanners, Values
 from planned_fetch.io.streams import compression_of, open_stream
 from planned_fetch.media.images import decode_image
 from planned_fetch.tables.ranges import Ranges

@@ -1,41 +1,45 @@
-"""Opens a dataset's files, and keeps what that found in a manifest, which later openings read in their place.
+"""Opens a dataset: from its manifest if there is one, and else by scanning its files, which may write that manifest.
 
-A `Format` says how its files are found and what is read of each. `open_dataset` gives a `Record` for each file, which
-also tells whether the file has changed since. Without a manifest, `cache_dir` keeps each file's scan. The manifest is a
-stored format, laid out in docs/format.md.
+The manifest is a stored format, laid out in docs/format.md.
 """
 
 import base64
 import contextlib
 import functools
-import hashlib
 import json
 import os
 import secrets
 import struct
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import Any, TypeAlias
 
-import attrs
 import numpy as np
-import numpy.typing as npt
 from pyarrow.fs import FileSystem, FileType
 
 from planned_fetch.datasets.array_cache import map_file
 from planned_fetch.datasets.cache_folder import file_lock, writing_whole
 from planned_fetch.datasets.source import IOCounter
-from planned_fetch.io.disk_cache import DiskCache, Entry, bytes_of, key_of
+from planned_fetch.io.disk_cache import DiskCache
 from planned_fetch.io.files import ByteRange, Files, RemoteFiles, Version, joined
-from planned_fetch.io.listing import URL, Paths, files_for, is_below, parent_of, resolved
-from planned_fetch.io.progress import mapped
-from planned_fetch.util import integer_in, lazy
+from planned_fetch.io.filesystems import URL, Paths, files_for
+from planned_fetch.io.listing import is_below, parent_of, resolved
+from planned_fetch.io.scan import (
+    Arrays,
+    Format,
+    Opened,
+    Record,
+    Scanners,
+    Values,
+    as_json,
+    blob_texts,
+    from_json,
+    scan_dataset,
+)
+from planned_fetch.util import integer_in, lazy, require_executor
 
 Location: TypeAlias = str | os.PathLike[str]
-# JSON's types. A file's own values may also be bytes, at the top level.
-Values: TypeAlias = Mapping[str, Any]
-Arrays: TypeAlias = Mapping[str, npt.NDArray[Any]]
 
 _MAGIC, _VERSION = b"PFMANIF\n", 1
 # The magic bytes, the version, the header's checksum and length, and the file's size.
@@ -43,162 +47,9 @@ _PREFIX = struct.Struct("<8sIIQQ")
 _ALIGNMENT = 64
 # One request reads this much. The arrays beyond it are read when their file is first used.
 _FIRST_READ_BYTES = 2**25
-_MIN_MAPPED_BYTES = 2**16
-# What is hashed of a file that has no ETag. A stored format, since it is part of identities.
-_PROBE_COUNT, _PROBE_BYTES, _PROBED_WHOLE_BYTES = 4, 2**11, 2**16
 # How long to wait for another process that is writing the manifest, before doing its work too.
 _WRITE_TIMEOUT_S = 3600.0
 _WRITE_AGAIN = "Write it again with `planned-fetch manifest`, or delete it"
-
-
-class Probe(NamedTuple):
-    """A hash of a file's size and of some stretches of it, which stands for the content where there is no ETag."""
-
-    # Each an offset and a length, in order.
-    stretches: Sequence[Sequence[int]]
-    digest: str
-
-    @classmethod
-    def of(cls, files: Files, path: str, size: int, stretches: Sequence[Sequence[int]], tail: bytes = b"") -> "Probe":
-        """Read and hash the stretches, and then `tail`, which is the file's end if the caller has that already."""
-        pieces = [size.to_bytes(8, "little"), *files.read([ByteRange(path, *each) for each in stretches]), tail]
-        ending = [(size - len(tail), len(tail))] if tail else []
-        return cls([*stretches, *ending], hashlib.sha256(b"".join(pieces)).hexdigest())
-
-
-class Contents(NamedTuple):
-    """What a format has read of one file."""
-
-    values: Values
-    arrays: Arrays = {}  # noqa: RUF012
-    # Instead of the usual one.
-    probe: Probe | None = None
-
-
-@attrs.frozen
-class Format:
-    """How one kind of dataset is opened. Nothing in it depends on a dataset's other arguments."""
-
-    name: str
-    # Raise it when `find` or `scan` give something else, so that earlier manifests and cache entries are not used.
-    version: int
-    # From the entries of `paths` to the files in order, and the values of the dataset as a whole.
-    find: Callable[[Files, list[str]], tuple[list[str], Values]]
-    scan: Callable[[Files, str, Version], Contents]
-    # How many files on a disk are scanned at once.
-    local_threads: int = 1
-    # Whether a file with an ETag is probed too, so that it has the fingerprint of its copy on a disk.
-    fingerprint_by_content: bool = False
-
-
-@runtime_checkable
-class Scanners(Protocol):
-    """Other machines that scan files, which is what a dataset's `executor=` takes."""
-
-    @property
-    def count(self) -> int: ...
-    def remote(self, function: Callable[..., Contents]) -> Callable[..., Contents]: ...
-
-
-@attrs.define(eq=False)
-class Record:
-    """A file as it was when it was scanned. It holds nothing open, so that it survives a fork and a pickle."""
-
-    files: Files = attrs.field(repr=False)
-    path: str
-    version: Version
-    values: Values = attrs.field(repr=False)
-    # None if an ETag stands for the content.
-    probe: Probe | None = attrs.field(repr=False)
-    _arrays: "Arrays | _StoredArrays | _CachedScan" = attrs.field(repr=False)
-    # The manifest that this was read from.
-    manifest: str | None = None
-    # The last version that was found to have the same content. A chmod or another machine's mount makes a new one.
-    _checked: Version | None = attrs.field(default=None, init=False, repr=False)
-
-    @property
-    def size(self) -> int:
-        return self.version.size
-
-    @property
-    def arrays(self) -> Arrays:
-        """The arrays of the scan. Those in a manifest or a cache are read at their first use in each process."""
-        return self._arrays.loaded if isinstance(self._arrays, _StoredArrays | _CachedScan) else self._arrays
-
-    @property
-    def fingerprint(self) -> str:
-        """What stands for the file in an identity. A stored format."""
-        if self.probe is None:
-            return hashlib.sha256(f"{self.size} {self.version.etag}".encode()).hexdigest()
-        return self.probe.digest
-
-    @property
-    def cache_key(self) -> str:
-        """Text that, unlike the fingerprint, differs between any two files with other bytes."""
-        if self._is_probed_whole:
-            return self.fingerprint
-        # With the path, since an ETag need not be a hash, and some mounts make up their inodes and times.
-        return f"{self.fingerprint} {self.version} {self.path}"
-
-    @contextlib.contextmanager
-    def unchanged(self) -> Iterator[None]:
-        """Check the version after a read, since a request cannot depend on it. On a disk, that is cheap before too."""
-        if not self.files.is_remote:
-            self.require_unchanged()
-        try:
-            yield
-        except (ValueError, FileNotFoundError):
-            # A change is the true cause of any damage.
-            self.require_unchanged()
-            raise
-        self.require_unchanged()
-
-    def require_unchanged(self) -> None:
-        """Compare versions, and read from the file only if they differ in a way that need not mean other content."""
-        try:
-            was, now = self._checked or self.version, self.files.version(self.path)
-        except FileNotFoundError:
-            raise FileNotFoundError(f"{self.path} was removed or moved after {self._event}. {self._remedy}.") from None
-        if now == was:
-            return
-        if self.probe is None or was.etag is not None:
-            raise self.changed(
-                f"replaced: it had {was.size} bytes and the ETag {was.etag}, and now {now.size} and {now.etag}"
-            )
-        if now.size != was.size:
-            what = "truncated or rewritten" if now.size < was.size else "rewritten"
-            raise self.changed(f"{what}: it had {was.size} bytes, and now has {now.size}")
-        if Probe.of(self.files, self.path, now.size, self.probe.stretches).digest != self.probe.digest:
-            raise self.changed("rewritten: it has the same size, but other content")
-        if now.modified != was.modified and not self._is_probed_whole:
-            raise self.changed(f"written to: its modification time was {was.modified}, and is now {now.modified}")
-        self._checked = now
-
-    def changed(self, change: str) -> ValueError:
-        """Build the error for a file that is no longer this one. `change` follows "It was"."""
-        return ValueError(f"{self.path} has changed since {self._event}. It was {change}. {self._remedy}.")
-
-    @property
-    def _is_probed_whole(self) -> bool:
-        return self.probe is not None and sum(length for _, length in self.probe.stretches) == self.size
-
-    @property
-    def _event(self) -> str:
-        return f"the manifest {self.manifest} was written" if self.manifest else "the dataset was opened"
-
-    @property
-    def _remedy(self) -> str:
-        return f"Restore it, or {'write the manifest' if self.manifest else 'open the dataset'} again"
-
-
-@attrs.frozen(eq=False)
-class Opened:
-    """What opening a dataset found."""
-
-    files: Files
-    io_counter: IOCounter
-    values: Values
-    records: Sequence[Record]
 
 
 def open_dataset(
@@ -215,18 +66,8 @@ def open_dataset(
     """Find and scan the files, or read `manifest` if it exists. If it does not, or with `rewrite`, it is written."""
     parallelism, io_counter = integer_in(max_concurrent_requests, "max_concurrent_requests", 1), IOCounter()
     files, entries = files_for(paths, filesystem, parallelism, io_counter)
-    if isinstance(executor, type) or not isinstance(executor, Scanners | None):
-        raise TypeError(f"executor must be a RayWorkers(count) or None, not {executor!r:.60}.")
-
-    def scanned() -> Opened:
-        found, values = kind.find(files, entries)
-        scan: _Scan = _scan
-        threads = files.parallelism if files.is_remote else kind.local_threads
-        if executor is not None:
-            scan, threads = executor.remote(_scan_elsewhere), executor.count
-        record = functools.partial(_record, kind, files, cache, scan)
-        return Opened(files, io_counter, values, mapped(record, found, "Opening: {} files", threads))
-
+    require_executor(executor, Scanners)
+    scanned = functools.partial(scan_dataset, kind, files, entries, io_counter, cache, executor)
     if manifest is None:
         return scanned()
     stored = _Manifest(*_storage_of(manifest, files, entries[0], filesystem, io_counter))
@@ -240,100 +81,6 @@ def open_dataset(
                 stored.write(_encoded(purpose, opened))
                 return opened
     return Opened(files, io_counter, *stored.read(size, purpose, files))
-
-
-_Scan: TypeAlias = Callable[[Format, Files, str, Version], Contents]
-
-
-def _record(kind: Format, files: Files, cache: DiskCache | None, scan: _Scan, path: str) -> Record:
-    """Scan a file, unless the cache has its scan. The version comes first, so a write meanwhile is seen as a change."""
-    version = files.version(path)
-    if cache is not None:
-        return _CachedScan(kind, files, cache, path, version).record(scan)
-    contents = scan(kind, files, path, version)
-    return Record(files, path, version, contents.values, contents.probe, contents.arrays)
-
-
-def _scan(kind: Format, files: Files, path: str, version: Version) -> Contents:
-    contents, size = kind.scan(files, path, version), version.size
-    if contents.probe is not None or (version.etag is not None and not kind.fingerprint_by_content):
-        return contents
-    stretches = [(0, size)]
-    if size > _PROBED_WHOLE_BYTES:
-        last = _PROBE_COUNT - 1
-        stretches = [((size - _PROBE_BYTES) * number // last, _PROBE_BYTES) for number in range(_PROBE_COUNT)]
-    return contents._replace(probe=Probe.of(files, path, size, stretches))
-
-
-def _scan_elsewhere(kind: Format, files: Files, path: str, version: Version) -> Contents:
-    """Scan on another machine, where the path may lead to another file. Its inode may differ, but nothing else."""
-    if (here := files.version(path))[:3] != version[:3]:
-        raise ValueError(
-            f"{path} is another file on a machine that indexes it: it is {here} there, and {version} here. "
-            "Put the files on a shared file system, or copy them with their times, as `cp -p` does."
-        )
-    return _scan(kind, files, path, here)
-
-
-class _CachedScan:
-    """A file's scan as two cache entries, so that opening reads only the small one. A pickled copy has no arrays."""
-
-    def __init__(self, kind: Format, files: Files, cache: DiskCache, path: str, version: Version) -> None:
-        self._kind, self._files, self._cache, self._path, self._version = kind, files, cache, path, version
-        self._key = key_of("scan", kind.name, kind.version, path, version)
-        self._arrays_key = key_of(self._key, "arrays")
-        self._probe: Probe | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "loaded"}
-
-    def record(self, scan: _Scan) -> Record:
-        if (entry := self._cache.get(self._key)) is None:
-            with self._cache.file_lock(self._key):
-                entry = self._cache.get(self._key) or self._scan_and_store(scan)
-        plain, texts, has_arrays = json.loads(entry["json"].tobytes())
-        values, self._probe = _restored(plain, list(map(base64.b64decode, texts)))
-        return Record(self._files, self._path, self._version, values, self._probe, self if has_arrays else {})
-
-    @lazy
-    def loaded(self) -> Arrays:
-        """The arrays, mapped so that processes share them. If they have left the cache, the file is scanned again."""
-        if (arrays := self._cache.get(self._arrays_key)) is None:
-            with self._cache.file_lock(self._arrays_key):
-                if (arrays := self._cache.get(self._arrays_key)) is None:
-                    # A changed file would give another index.
-                    with Record(self._files, self._path, self._version, {}, self._probe, {}).unchanged():
-                        arrays = dict(_scan(self._kind, self._files, self._path, self._version).arrays)
-                    self._cache.put(self._arrays_key, arrays)
-        # A process may have only so many mappings.
-        return arrays if bytes_of(arrays) >= _MIN_MAPPED_BYTES else {name: own.copy() for name, own in arrays.items()}
-
-    def _scan_and_store(self, scan: _Scan) -> Entry:
-        contents = scan(self._kind, self._files, self._path, self._version)
-        if contents.arrays:
-            self._cache.put(self._arrays_key, dict(contents.arrays))
-            if self._arrays_key not in self._cache:
-                self.loaded = contents.arrays
-        blobs: dict[bytes, int] = {}
-        text = json.dumps([_plain(contents.values, contents.probe, blobs), _texts(blobs), bool(contents.arrays)])
-        self._cache.put(self._key, entry := {"json": np.frombuffer(text.encode(), np.uint8)})
-        return entry
-
-
-def _plain(values: Values, probe: Probe | None, blobs: dict[bytes, int]) -> dict[str, Any]:
-    """Return these as JSON. Bytes are numbered in `blobs`, so that those which many files share are stored once."""
-    numbers = {name: blobs.setdefault(value, len(blobs)) for name, value in values.items() if isinstance(value, bytes)}
-    others = {name: value for name, value in values.items() if name not in numbers}
-    return {"values": others, "blobs": numbers, "probe": probe}
-
-
-def _texts(blobs: Mapping[bytes, int]) -> list[str]:
-    return [base64.b64encode(blob).decode() for blob in blobs]
-
-
-def _restored(plain: Values, blobs: Sequence[bytes]) -> tuple[Values, Probe | None]:
-    values = plain["values"] | {name: blobs[number] for name, number in plain["blobs"].items()}
-    return values, Probe(*plain["probe"]) if plain["probe"] else None
 
 
 def _encoded(purpose: Values, opened: Opened) -> list[bytes | memoryview]:
@@ -350,9 +97,9 @@ def _encoded(purpose: Values, opened: Opened) -> list[bytes | memoryview]:
                 pieces.append(piece)
                 checksum, end = zlib.crc32(piece, checksum), end + len(piece)
         arrays = [start, end - start, checksum, layout] if layout else None
-        own = _plain(record.values, record.probe, blobs)
+        own = as_json(record.values, record.probe, blobs)
         files.append({"path": record.path, "version": record.version, **own, "arrays": arrays})
-    text = json.dumps({**purpose, "values": opened.values, "files": files, "blobs": _texts(blobs)})
+    text = json.dumps({**purpose, "values": opened.values, "files": files, "blobs": blob_texts(blobs)})
     header = zlib.compress(text.encode())
     header += bytes(-(_PREFIX.size + len(header)) % _ALIGNMENT)
     prefix = _PREFIX.pack(_MAGIC, _VERSION, zlib.crc32(header), len(header), _PREFIX.size + len(header) + end)
@@ -431,7 +178,7 @@ class _Manifest:
                 if arrays.offset + length <= len(first):
                     arrays.loaded = arrays.parsed(first[arrays.offset : arrays.offset + length])
             version = Version(*file["version"])
-            records.append(Record(files, file["path"], version, *_restored(file, blobs), arrays, self.path))
+            records.append(Record(files, file["path"], version, *from_json(file, blobs), arrays, self.path))
         return header["values"], records
 
     def stretch(self, offset: int, length: int) -> memoryview:

@@ -26,7 +26,7 @@ from planned_fetch.planning.plan import StepPlan
 from planned_fetch.planning.planner import Planner, dataset_identity_of, units_per_epoch
 from planned_fetch.planning.resume import listed_timeline_of, require_made_for
 from planned_fetch.planning.settings import sources_of, unpacked
-from planned_fetch.util import flag, integer_in, is_chosen, number_in, seed_from, warn
+from planned_fetch.util import flag, integer_in, is_chosen, number_in, require_executor, seed_from, warn
 from planned_fetch.workers.inspection import hidden_source, with_private_state
 from planned_fetch.workers.process.executor import choose_context
 from planned_fetch.workers.tasks import MAX_WORKERS, Cluster, ResetFn, WorkerConfig
@@ -391,10 +391,9 @@ def _function_or_none(value: _Function | None, name: str) -> _Function | None:
 
 def _process_count(num_workers: int, executor: Cluster | None) -> int:
     count = integer_in(num_workers, "num_workers", 0, MAX_WORKERS)
+    require_executor(executor, Cluster)
     if executor is None:
         return count
-    if isinstance(executor, type) or not isinstance(executor, Cluster):
-        raise TypeError(f"executor must be a RayWorkers(count) or None, not {executor!r:.60}.")
     if count not in (0, executor.count):
         raise ValueError(f"num_workers is {count}, but executor has {executor.count} workers. Leave num_workers out.")
     return executor.count

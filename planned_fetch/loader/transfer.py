@@ -12,7 +12,7 @@ import functools
 import os
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 
-from planned_fetch.collate import attributes_of, is_plain_tensor, map_leaves
+from planned_fetch.collate import is_plain_tensor, leaves_of, map_leaves
 from planned_fetch.workers.process.arena import MAX_IDLE_REPLIES, Bytes, alias_of_slot
 
 # A smaller tensor is pinned at once, and a smaller batch is copied at once: a thread or a stream would cost more.
@@ -77,9 +77,9 @@ class Accelerator:
         trainers = torch.accelerator.current_stream(self.device)
         trainers.wait_event(event)
         # Or our stream could reuse this memory once the trainer drops it, though its kernels may not have run.
-        for tensor in _tensors_in(batch, {}):
-            if _has_own_memory(tensor) and tensor.device == self.device:
-                tensor.record_stream(trainers)
+        for _, leaf in leaves_of(batch, entered={}, enters_inner=_could_be_moved):
+            if _has_own_memory(leaf) and leaf.device == self.device:
+                leaf.record_stream(trainers)
 
     def finish(self) -> None:
         if self._stream is not None:
@@ -135,8 +135,9 @@ class Copier:
             if self._is_inline and any(map(_is_read_late, leaves)):
                 # It may be a buffer of the user's, which the next read fills again.
                 batch = _map_movable(batch, lambda leaf: leaf.clone() if _is_read_late(leaf) else leaf)
+                leaves = _movable_in(batch)
             if not is_transformed and _are_small(leaves):
-                return Transfer(self._copy(batch), is_small=True, is_sent=True)
+                return Transfer(self._copy(batch, leaves), is_small=True, is_sent=True)
         transfer = Transfer(None)
         if self._slots is not None:
             self._slots.count_batch()
@@ -188,10 +189,11 @@ class Copier:
             return self._accelerator.pinned(leaf) if leaf.is_cpu else leaf
         return leaf.pin_memory() if _has(leaf, "pin_memory") else _map_inside(leaf, self._pin_now)
 
-    def _copy(self, batch: Any) -> Any:
+    def _copy(self, batch: Any, leaves: list[Any] | None = None) -> Any:
+        """Queue a batch's copy. `leaves` is `_movable_in(batch)`, if the caller has that already."""
         by_dtype: defaultdict[torch.dtype, list[torch.Tensor]] = defaultdict(list)
         # It keeps the tensors to the end. A mapping may make new ones at each look, which must not get their ids.
-        for leaf in () if self._slots is None else _movable_in(batch):
+        for leaf in () if self._slots is None else leaves or _movable_in(batch):
             if _is_dense(leaf) and 0 < leaf.nbytes < _LARGE_BYTES:
                 by_dtype[leaf.dtype].append(leaf)
         # A tensor that is twice in the batch gets two copies, as from `to()`: labels are often masked in place.
@@ -314,27 +316,9 @@ def _movable_in(batch: Any) -> list[Any]:
     return found
 
 
-def _tensors_in(value: Any, seen: dict[int, Any], is_in_object: bool = False) -> Iterator[torch.Tensor]:
-    """The tensors in a batch, which a transform or a `to()` may have put in objects of any kind.
-
-    An object inside another is entered only if it could have been moved, since it may be a whole dataset.
-    """
-    if isinstance(value, torch.Tensor):
-        yield value
-        return
-    if id(value) in seen:
-        return
-    seen[id(value)] = value
-    inside: Iterable[Any] = ()
-    if isinstance(value, Mapping):
-        inside = value.values()
-    elif isinstance(value, list | tuple | deque):
-        inside = value
-    elif not is_in_object or dataclasses.is_dataclass(value) or _has(value, "to"):
-        inside, is_in_object = attributes_of(value).values(), True
-    for item in inside:
-        if type(item) not in (str, bytes, int, float):
-            yield from _tensors_in(item, seen, is_in_object)
+def _could_be_moved(value: Any) -> bool:
+    """Whether an object inside another may hold tensors that were moved. Any other may be a whole dataset."""
+    return dataclasses.is_dataclass(value) or _has(value, "to")
 
 
 def _is_read_late(leaf: Any) -> bool:

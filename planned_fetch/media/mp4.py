@@ -18,8 +18,8 @@ import numpy as np
 from planned_fetch.io.cache import Cache
 from planned_fetch.io.disk_cache import CacheItem, Entry, key_of
 from planned_fetch.io.files import ByteRange, Files, Version
-from planned_fetch.io.manifest import Contents, Record
 from planned_fetch.io.progress import mapped
+from planned_fetch.io.scan import Contents, Record
 from planned_fetch.media.video import MAX_IDLE_DECODERS, Pixels
 from planned_fetch.util import Indices, size_text
 

@@ -25,7 +25,7 @@ from planned_fetch.datasets.source import Source
 from planned_fetch.io.cache import BackgroundLoader, Cache, open_cache
 from planned_fetch.io.disk_cache import CacheItem, Entry, key_of
 from planned_fetch.io.files import MAX_REQUEST_BYTES, ByteRange, RemoteFiles
-from planned_fetch.io.manifest import Opened, Record
+from planned_fetch.io.scan import Opened, Record
 from planned_fetch.planning.lookahead import Lookahead
 from planned_fetch.tables.budget import USABLE_SHARE, bytes_in_use
 from planned_fetch.tables.gather import Request, positions_among

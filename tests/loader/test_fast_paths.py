@@ -206,7 +206,8 @@ def test_generators_are_saved_and_seeded_only_for_the_users_code(options, saved,
     with calls() as (names, _):
         assert count_batches(Rows(20), **options) == 5
     # With NumPy 1, the one call for its generator's state is seen too.
-    assert (names["get_state"], names["manual_seed"]) in [(saved, seeded), (saved + bool(saved), seeded)]
+    numpy_calls = 1 if saved and np.__version__.startswith("1.") else 0
+    assert (names["get_state"], names["manual_seed"]) == (saved + numpy_calls, seeded)
 
 
 def test_seeds_are_computed_for_many_batches_at_once():

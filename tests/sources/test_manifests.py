@@ -18,7 +18,8 @@ from planned_fetch.io import manifest as manifest_module
 from planned_fetch.io.disk_cache import DiskCache
 from planned_fetch.io.files import ByteRange, LocalFiles
 from planned_fetch.io.listing import find_files
-from planned_fetch.io.manifest import Contents, Format, open_dataset
+from planned_fetch.io.manifest import open_dataset
+from planned_fetch.io.scan import Contents, Format
 from tests.sources.parquet_files import plain, values_of, write
 
 

@@ -17,8 +17,8 @@ from pyarrow.fs import FileType
 from planned_fetch.formats.parquet.storage import PARQUET
 from planned_fetch.io.files import ByteRange, Files, Version, joined
 from planned_fetch.io.listing import Listing, find_files, require_no_table, resolved
-from planned_fetch.io.manifest import Contents, Format, Values
 from planned_fetch.io.progress import mapped
+from planned_fetch.io.scan import Contents, Format, Values
 from planned_fetch.media import mp4
 from planned_fetch.util import integer, integer_in, number_in, size_text
 

@@ -27,7 +27,8 @@ from planned_fetch.formats.parquet.storage import ParquetFiles
 from planned_fetch.io.client import DEFAULT_CONCURRENT_REQUESTS
 from planned_fetch.io.disk_cache import key_of
 from planned_fetch.io.files import joined
-from planned_fetch.io.manifest import Opened, Record, open_dataset
+from planned_fetch.io.manifest import open_dataset
+from planned_fetch.io.scan import Opened, Record
 from planned_fetch.media.images import decode_image
 from planned_fetch.media.mp4 import Moment, Mp4Reader
 from planned_fetch.media.video import require_pyav

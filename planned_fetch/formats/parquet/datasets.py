@@ -16,7 +16,8 @@ from planned_fetch.datasets.description import Description, digest
 from planned_fetch.formats.parquet import lerobot
 from planned_fetch.formats.parquet.storage import PARQUET, ParquetFiles
 from planned_fetch.io.client import DEFAULT_CONCURRENT_REQUESTS
-from planned_fetch.io.listing import Paths, warn_of_splits
+from planned_fetch.io.filesystems import Paths
+from planned_fetch.io.listing import warn_of_splits
 from planned_fetch.io.manifest import open_dataset
 from planned_fetch.tables import growth
 from planned_fetch.tables.rows import Rows, Transform

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 
 from planned_fetch.formats.parquet import stored_types
 from planned_fetch.io.files import ByteRange, Files, Version
-from planned_fetch.io.manifest import Contents, Probe, Record
+from planned_fetch.io.scan import Contents, Probe, Record
 from planned_fetch.tables.convert import is_list
 from planned_fetch.util import Indices
 

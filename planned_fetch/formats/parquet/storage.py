@@ -20,7 +20,7 @@ from planned_fetch.formats.parquet.schemas import fitted, merged, without_dictio
 from planned_fetch.io.disk_cache import key_of
 from planned_fetch.io.files import Files
 from planned_fetch.io.listing import Search, parent_of
-from planned_fetch.io.manifest import Format, Opened, Values
+from planned_fetch.io.scan import Format, Opened, Values
 from planned_fetch.tables.growth import refusal
 from planned_fetch.tables.storage import Storage
 from planned_fetch.util import flag, warn

@@ -20,9 +20,10 @@ from planned_fetch.formats.tokens.documents import MappedIndexes, document_lengt
 from planned_fetch.formats.tokens.files import TOKENS, TokenFile, checked_dtype, some_of, token_files
 from planned_fetch.formats.tokens.mapped import MappedFiles
 from planned_fetch.io.client import DEFAULT_CONCURRENT_REQUESTS
-from planned_fetch.io.listing import Paths
-from planned_fetch.io.manifest import Location, Opened, Record, open_dataset
+from planned_fetch.io.filesystems import Paths
+from planned_fetch.io.manifest import Location, open_dataset
 from planned_fetch.io.progress import with_progress
+from planned_fetch.io.scan import Opened, Record
 from planned_fetch.tables.growth import refusal, require_same_settings
 from planned_fetch.tables.ranges import RangeReader, Ranges, RangeSource
 from planned_fetch.util import Indices, concatenated_ranges, integer_in, lazy, warn

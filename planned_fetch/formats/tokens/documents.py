@@ -14,7 +14,7 @@ from planned_fetch.formats.tokens.files import TokenFile
 from planned_fetch.formats.tokens.mapped import MappedFiles
 from planned_fetch.formats.tokens.megatron import HEADER
 from planned_fetch.io.files import ByteRange
-from planned_fetch.io.manifest import Record
+from planned_fetch.io.scan import Record
 from planned_fetch.tables.ranges import Ranges
 from planned_fetch.util import Indices
 

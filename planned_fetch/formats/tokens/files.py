@@ -18,7 +18,7 @@ from planned_fetch.formats.tokens import megatron
 from planned_fetch.formats.tokens.writer import PROGRESS
 from planned_fetch.io.files import ByteRange, Files, Version
 from planned_fetch.io.listing import Found, Listing, Search, nothing_found, require_no_repeat, resolved, warn_of_splits
-from planned_fetch.io.manifest import Contents, Format, Record, Values
+from planned_fetch.io.scan import Contents, Format, Record, Values
 
 # For the suffix of a file of tokens, that of the partner which says where its documents are.
 _PARTNER_SUFFIXES = {".bin": ".idx", ".npy": ".csv.gz"}

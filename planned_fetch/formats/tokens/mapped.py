@@ -8,7 +8,7 @@ import numpy as np
 
 from planned_fetch.datasets.array_cache import map_file
 from planned_fetch.io.files import ByteRange, read_local
-from planned_fetch.io.manifest import Record
+from planned_fetch.io.scan import Record
 from planned_fetch.util import Indices
 
 # For all datasets of a process. Linux allows it 65,530 mappings, and random reads come to cost it 1/512 of what it has
