@@ -82,6 +82,17 @@ def as_loader(made: Any) -> "PlannedSampleLoader | None":
     return made if isinstance(made, PlannedSampleLoader) else None
 
 
+def require_fixed_seed(made: Any) -> None:
+    """Refuse a shuffled loader that drew its seed, since its steps are not those of the run."""
+    if loader := as_loader(made):
+        from planned_fetch.loader.loader import session_of
+
+        if (session := session_of(loader)).seed_is_drawn and session.required_planner.shuffle:
+            raise Refusal(
+                "This DataLoader draws its seed, so the run would have another order. Give it seed=, or a STATE."
+            )
+
+
 def dataset_and_planner(made: Any) -> tuple[Any, Planner | None]:
     """Return the dataset and the planner in what a factory made. Either may be None."""
     if isinstance(made, Planner):
@@ -162,21 +173,7 @@ def planner_to_come(saved: Checkpoint | None, made: Any, world_size: int) -> Pla
             if planner := _resumed_planner(saved, made, world_size):
                 require_same_shares(saved, planner, world_size)
                 return planner
-    planner = choose_planner(saved, made, world_size)
-    if saved is None:
-        _require_fixed_seed(made)
-    return planner
-
-
-def _require_fixed_seed(made: Any) -> None:
-    """Refuse a shuffled loader that drew its seed, since its steps are not those of the run."""
-    if loader := as_loader(made):
-        from planned_fetch.loader.loader import session_of
-
-        if (session := session_of(loader)).seed_is_drawn and session.required_planner.shuffle:
-            raise Refusal(
-                "This DataLoader draws its seed, so the run would have another order. Give it seed=, or a STATE."
-            )
+    return choose_planner(saved, made, world_size)
 
 
 def _resumed_planner(saved: Checkpoint, made: Any, world_size: int) -> Planner | None:

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from planned_fetch.checkpoint.state import Checkpoint
-from planned_fetch.cli.factory import as_loader, planner_to_come, require_same_shares
+from planned_fetch.cli.factory import as_loader, planner_to_come, require_fixed_seed, require_same_shares
 from planned_fetch.cli.output import Report, with_progress
 from planned_fetch.cli.questions import bounded_plan
 from planned_fetch.planning.micro_batches import Division
@@ -32,6 +32,8 @@ def preflight_steps(
     heaviest: dict[str, list[HeavyStep]] = {by: [] for by in measures_of(timeline)}
     if saved:
         require_same_shares(saved, planner, world_size * division.micro_batches_for(len(plan.packs)))
+    else:
+        require_fixed_seed(made)
     chosen = range(start, planner.steps(plan.epoch).stop if steps is None else start + steps)
     shapes, part_size = Counter[tuple[int, int]](), -(-len(chosen) // _PARTS)
     for done in with_progress(range(0, len(chosen), part_size), "Planning"):

@@ -13,7 +13,7 @@ import click
 import numpy as np
 
 from planned_fetch.checkpoint.state import Checkpoint
-from planned_fetch.cli.factory import dataset_and_planner, planner_to_come
+from planned_fetch.cli.factory import dataset_and_planner, planner_to_come, require_fixed_seed
 from planned_fetch.cli.output import Refusal, Report
 from planned_fetch.datasets.wrappers import leaves, sources_in
 from planned_fetch.io.cache import Cache
@@ -64,6 +64,8 @@ def warm_steps(
         raise Refusal("The factory must return the run's loader, or its dataset if a STATE is given.")
     _require_own_list(planner, world_size, ranks)
     planner = planner_to_come(saved, made, world_size)
+    if saved is None:
+        require_fixed_seed(made)
     start = (saved.step if saved else 0) if start is None else start
     if start + steps > MAX_INT64:
         raise Refusal(f"Steps are below 2**63, and {steps} from {start} are not.")
