@@ -41,8 +41,9 @@ CODE_TYPES = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, t
 # The whole of a training script can be reached from objects of these classes.
 _TRAINERS = frozenset({"Accelerator", "DataLoader", "Logger", "Trainer"})
 # Their classes and modules keep no generator but the global ones. Their instances are still searched.
+# pytest rewrites each `assert` in a test's file to call `_pytest`, which leads to all the tests.
 _LIBRARIES = sys.stdlib_module_names | {
-    "PIL", "accelerate", "cv2", "datasets", "fsspec", "huggingface_hub", "lightning", "numpy", "pandas",
+    "PIL", "_pytest", "accelerate", "cv2", "datasets", "fsspec", "huggingface_hub", "lightning", "numpy", "pandas",
     "planned_fetch", "pyarrow", "pydantic", "pytorch_lightning", "scipy", "torch", "torchvision", "transformers",
 }  # fmt: skip
 

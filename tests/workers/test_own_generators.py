@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from planned_fetch import FetchError, Map, Mixture, ParquetRows
+from planned_fetch.workers.generator_search import walk
 from planned_fetch.workers.seeding import seed_generator
 from tests.datasets import FORKSERVER, Numbers, frozen, make_loader, user_warnings
 
@@ -392,6 +393,18 @@ def test_what_cannot_be_seeded_is_refused():
     noises = [Noise() for _ in range(1000)]
     with pytest.raises(FetchError, match="more than 255 random generators"):
         next(iter(make_loader(Calling(lambda index: noises[index](None), 1000), own_generators="seed")))
+
+
+class Asserting(Numbers):
+    def __getitem__(self, index):
+        assert index < self.length
+        return index
+
+
+def test_the_search_does_not_follow_an_assert_into_pytest():
+    names = [name for name, _ in walk([("dataset", Asserting(8))], [])]
+    assert "Asserting.__getitem__" in names
+    assert len(names) < 100
 
 
 def test_a_search_that_is_cut_short_says_so():
