@@ -20,6 +20,8 @@ for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAU
 os.environ["RES_OPTIONS"] = "attempts:0"
 # Before torch is imported. Its idle threads would spin, on cores that other tests need.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+# As would those of NumPy's OpenBLAS, in each new interpreter.
+os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"
 # A shell starts a background job with SIGINT ignored, and the tests of Ctrl-C would wait for it in vain.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -48,6 +50,11 @@ def pytest_collection():
         gc.collect()
         gc.freeze()
         gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """Those that need the S3 server take longest together, and would else run alone at the end."""
+    items.sort(key=lambda item: not item.nodeid.startswith("tests/s3/"))
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -22,6 +22,8 @@ FORK_THREADS = pytest.param({"num_workers": 2, "threads_per_worker": 3}, id="for
 FORKSERVER = pytest.param({"num_workers": 1, "multiprocessing_context": "forkserver"}, id="forkserver")
 SPAWN = pytest.param({"num_workers": 1, "multiprocessing_context": "spawn"}, id="spawn")
 QUICK_EXECUTIONS = [INLINE, THREADS, FORK, FORK_THREADS]
+# For a dataset that cannot be forked. It is pickled as for a spawned worker, which would take seconds to import torch.
+UNFORKED = {"multiprocessing_context": "forkserver"}
 
 
 class Numbers:

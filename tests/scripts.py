@@ -1,11 +1,17 @@
 """Running a few lines as a trainer of their own."""
 
+import os
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+
+
+def python_path():
+    """A PYTHONPATH with which another interpreter finds the tests' modules, wherever it runs."""
+    return os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
 
 def start_script(lines, prefix=(), **options):

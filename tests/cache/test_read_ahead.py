@@ -35,7 +35,7 @@ from tests.cache.tables import (
     read_steps,
     write_numbers,
 )
-from tests.datasets import FORK, FORK_THREADS, INLINE, SPAWN, THREADS, worker_processes
+from tests.datasets import FORK, FORK_THREADS, FORKSERVER, INLINE, THREADS, worker_processes
 from tests.paimon_tables import episodes, write_table
 from tests.ranks import on_ranks
 from tests.sources.comparing import assert_same
@@ -187,7 +187,7 @@ def test_windows_are_the_same_through_a_small_cache(tmp_path, shuffle, execution
     assert_as_without_a_plan(dataset, ParquetWindows(path, **settings), shuffle, execution)
 
 
-@pytest.mark.parametrize("execution", [INLINE, FORK, SPAWN])
+@pytest.mark.parametrize("execution", [INLINE, FORK, FORKSERVER])
 def test_every_type_is_the_same_in_row_subsets(tmp_path, execution):
     rows = pa.concat_tables([TYPED.take([row] * 10 + [row + 1] * 10) for row in (0, 2, 4)] * 3)
     table = write_table(tmp_path, rows, commits=9)

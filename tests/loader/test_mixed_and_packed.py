@@ -13,7 +13,7 @@ from planned_fetch import (
     SampleKey,
     rng,
 )
-from tests.datasets import QUICK_EXECUTIONS, SPAWN, Numbers, frozen, make_loader
+from tests.datasets import FORKSERVER, QUICK_EXECUTIONS, Numbers, frozen, make_loader
 
 LENGTHS = [3, 7, 20, 1, 0, 5, 8, 2, 2, 11]
 
@@ -56,7 +56,7 @@ def packed(lengths=LENGTHS, oversized="split", **options):
     return Packed(Documents(LENGTHS, **options), lengths, 8, oversized=oversized)
 
 
-@pytest.mark.parametrize("execution", [*QUICK_EXECUTIONS, SPAWN])
+@pytest.mark.parametrize("execution", [*QUICK_EXECUTIONS, FORKSERVER])
 def test_each_key_is_read_from_its_source_with_its_own_seeds_and_the_same_when_fetched(execution):
     with make_loader(mixture(), collate_fn=list, **execution) as loader:
         passes = [list(zip(loader.last_plan.keys, batch, strict=True)) for _ in range(3) for batch in loader]

@@ -27,6 +27,7 @@ pytest.importorskip("pypaimon")
 
 from pypaimon.multimodal import connect
 
+from tests.datasets import FORKSERVER
 from tests.paimon_tables import episodes, image_of, write_multimodal
 from tests.sources.comparing import assert_same, plain
 
@@ -151,7 +152,7 @@ def test_batches_that_use_rng_are_the_same_in_every_execution(frames, execution)
     assert_same(two_epochs(dataset, **execution), expected)
 
 
-@pytest.mark.parametrize("execution", [FORK, SPAWN])
+@pytest.mark.parametrize("execution", [FORK, FORKSERVER])
 @pytest.mark.parametrize("open_dataset", [our_rows, their_windows])
 def test_a_resume_on_workers_repeats_the_global_generators(frames, open_dataset, execution):
     dataset = open_dataset(frames, **GLOBALLY_RANDOM)

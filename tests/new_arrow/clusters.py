@@ -14,7 +14,7 @@ from torch.utils.data import get_worker_info
 
 from planned_fetch import Source, rng
 from tests.datasets import AllRandomness, frozen
-from tests.scripts import ROOT
+from tests.scripts import python_path
 
 # Ray would ask a cloud's metadata server about TPUs.
 NO_TPU = {"TPU": 0}
@@ -24,11 +24,10 @@ _STORE_BYTES = 2**27
 @contextlib.contextmanager
 def cluster(cpu_count, **options):
     """A head node, which this process is connected to. The environment is that of examples/train_ray.py's."""
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     # Not under pytest's folder, whose path is too long for Ray's sockets.
     with (
         tempfile.TemporaryDirectory() as home,
-        mock.patch.dict(os.environ, HOME=home, RES_OPTIONS="attempts:0", PYTHONPATH=path, RAY_TMPDIR=home),
+        mock.patch.dict(os.environ, HOME=home, RES_OPTIONS="attempts:0", PYTHONPATH=python_path(), RAY_TMPDIR=home),
     ):
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
         options = {"resources": NO_TPU, "object_store_memory": _STORE_BYTES, "include_dashboard": False, **options}

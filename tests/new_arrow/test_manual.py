@@ -19,6 +19,7 @@ import torch
 from examples import train_ray as example
 from planned_fetch import DataLoader
 from tests.docs.pages import ROOT, following
+from tests.scripts import python_path
 
 
 def follow_the_page(folder):
@@ -41,7 +42,9 @@ def test_the_guide_goes_on_from_the_examples_checkpoint(tmp_path, capsys):
     with (
         # Not under pytest's folder, whose path is too long for Ray's sockets.
         tempfile.TemporaryDirectory() as sockets,
-        mock.patch.dict(os.environ, PYTHONPATH=str(ROOT), RAY_TMPDIR=sockets, RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.1"),
+        mock.patch.dict(
+            os.environ, PYTHONPATH=python_path(), RAY_TMPDIR=sockets, RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.1"
+        ),
         mock.patch.object(sys, "argv", ["", str(tmp_path / "run"), "--workers=1", "--epochs=1"]),
         mock.patch.object(ray.train.torch, "TorchTrainer", longer_trainer),
     ):
@@ -60,7 +63,6 @@ def test_the_guide_goes_on_from_the_examples_checkpoint(tmp_path, capsys):
     reason="pylance is neither installed nor required.",
 )
 def test_the_guide_to_sources(tmp_path):
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, "-m", "tests.new_arrow.sources_page", str(tmp_path)]
-    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": python_path()}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

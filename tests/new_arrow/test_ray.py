@@ -22,7 +22,7 @@ from planned_fetch import DataLoader
 from planned_fetch.integrations.ray import prepare_loader
 from tests.datasets import Numbers, make_loader
 from tests.examples.running import run_python
-from tests.scripts import ROOT
+from tests.scripts import ROOT, python_path
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -114,7 +114,7 @@ def run(tmp_path_factory):
     """One run serves all tests, since each of Ray's many processes takes seconds to start."""
     folder, errors = tmp_path_factory.mktemp("ray"), []
     with (
-        mock.patch.dict(os.environ, PYTHONPATH=str(ROOT), RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.1"),
+        mock.patch.dict(os.environ, PYTHONPATH=python_path(), RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.1"),
         # Not under pytest's folder, whose path is too long for Ray's sockets.
         tempfile.TemporaryDirectory() as sockets,
         example.local_cluster(2, object_store_memory=2**27, _temp_dir=sockets),

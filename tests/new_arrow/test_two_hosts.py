@@ -10,7 +10,7 @@ import pytest
 
 from tests.new_arrow.clusters import take
 from tests.new_arrow.two_hosts import MYSELF, STEPS, loader_in
-from tests.scripts import ROOT
+from tests.scripts import ROOT, python_path
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -34,8 +34,8 @@ def folder(tmp_path):
 
 
 def run(job, folder):
-    path = os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])
-    subprocess.run([*UNSHARE, *MYSELF, job, folder], cwd=ROOT, env=os.environ | {"PYTHONPATH": path}, check=True)
+    environment = os.environ | {"PYTHONPATH": python_path()}
+    subprocess.run([*UNSHARE, *MYSELF, job, folder], cwd=ROOT, env=environment, check=True)
     return {path.stem: pickle.loads(path.read_bytes()) for path in folder.glob("*.pickle")}
 
 

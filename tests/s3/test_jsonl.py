@@ -9,6 +9,7 @@ import pytest
 from planned_fetch import BlockShuffle, PlannedSampleLoader, Planner
 from planned_fetch.formats import shards
 from planned_fetch.formats.jsonl import JsonlRows
+from tests.datasets import UNFORKED
 from tests.s3.server import filesystem
 
 LINES = 400
@@ -38,7 +39,7 @@ def test_an_epoch_under_block_shuffle_reads_the_files_once(tmp_path, server, pro
     assert (len(proxy.requests), dataset.identity) == (3, local.identity)
     proxy.requests.clear()
     planner = Planner(dataset, global_batch_size=64, shuffle=BlockShuffle(window_blocks=2))
-    with PlannedSampleLoader(dataset, planner, num_workers=workers, collate_fn=list, **ONE_EPOCH) as loader:
+    with PlannedSampleLoader(dataset, planner, num_workers=workers, collate_fn=list, **ONE_EPOCH, **UNFORKED) as loader:
         assert sorted((row for batch in loader for row in batch), key=lambda row: row["id"]) == rows
     assert stored_bytes <= proxy.bytes_asked <= 1.15 * stored_bytes
     reads = [request for request in proxy.requests if request.method == "GET" and "/data/" in request.path]

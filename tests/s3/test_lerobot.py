@@ -4,6 +4,7 @@ import pytest
 from torch.utils.data import default_collate
 
 from planned_fetch import BlockShuffle, LeRobotWindows, PlannedSampleLoader, Planner
+from tests.datasets import UNFORKED
 from tests.lerobot_folders import TOP, assert_equal, samples_of, seconds, video, write
 from tests.s3.server import filesystem
 
@@ -28,7 +29,7 @@ def test_an_epoch_fetches_its_frames_ahead_and_together(
     expected = samples_of(write(tmp_path, [100] * 4, version), OFFSETS)
     dataset = opened(upload(), proxy, cache_dir=tmp_path_factory.mktemp("cache"))
     planner, before = Planner(dataset, global_batch_size=4, shuffle=shuffle), len(video_requests(proxy))
-    with PlannedSampleLoader(dataset, planner, num_workers=num_workers, persistent_workers=False) as loader:
+    with PlannedSampleLoader(dataset, planner, num_workers=num_workers, persistent_workers=False, **UNFORKED) as loader:
         batches = list(loader)
     assert_equal(batches, [default_collate([expected[index] for index in batch["index"]]) for batch in batches])
     assert len(video_requests(proxy)) - before < len(batches) / 2

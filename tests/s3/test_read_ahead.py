@@ -6,6 +6,7 @@ from torch.utils.data import Subset
 
 from planned_fetch import BlockShuffle, FetchError, PaimonRows, PaimonWindows, PlannedSampleLoader, Planner
 from planned_fetch.tables.rows import table_of
+from tests.datasets import UNFORKED
 from tests.paimon_tables import NAME, CatalogFactory, episodes, write_multimodal
 from tests.s3.server import catalog_options
 from tests.shard_files import checked_epoch
@@ -28,7 +29,7 @@ def test_an_epoch_takes_far_fewer_requests_than_steps(tmp_path, tmp_path_factory
     write_images(tmp_path)
     dataset = PaimonRows(remote_table(), cache_dir=tmp_path_factory.mktemp("cache") if num_workers else None)
     # Persistent workers would go on into the next epoch, and count that too.
-    with loader_of(dataset, num_workers=num_workers, persistent_workers=False) as loader:
+    with loader_of(dataset, num_workers=num_workers, persistent_workers=False, **UNFORKED) as loader:
         samples = [sample for batch in loader for sample in batch]
     assert {int(sample["id"]): sample["image"] for sample in samples} == dict(enumerate(IMAGES))
     assert sum(request.path.endswith(".blob") for request in proxy.requests) < 20
@@ -130,7 +131,7 @@ def test_a_corrupt_blob_fails_only_its_own_step(tmp_path, proxy, remote_table):
 
 def test_workers_that_read_blobs_are_advised_of_a_cache_dir(tmp_path, proxy, remote_table):
     write_images(tmp_path)
-    with loader_of(PaimonRows(remote_table()), num_workers=2) as loader:
+    with loader_of(PaimonRows(remote_table()), num_workers=2, **UNFORKED) as loader:
         with pytest.warns(UserWarning, match="remote BLOBs .* cache_dir="):
             samples = next(iter(loader))
         assert [sample["image"] for sample in samples] == [IMAGES[index] for index in loader.last_plan.keys.indices()]

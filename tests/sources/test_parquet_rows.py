@@ -15,7 +15,7 @@ import torch
 
 from planned_fetch import PlannedSampleLoader, Planner
 from planned_fetch.formats.parquet import ParquetRows, ParquetWindows
-from tests.datasets import FORK, INLINE, SPAWN, THREADS
+from tests.datasets import FORK, FORKSERVER, INLINE, THREADS
 from tests.scripts import ROOT, run_script
 from tests.sources.parquet_files import plain, rows_in, values_of, write
 
@@ -66,7 +66,7 @@ def test_a_file_equals_the_values_published_beside_it():
     assert [["" if value is None else str(value) for value in row.values()] for row in rows] == expected
 
 
-@pytest.mark.parametrize("execution", [INLINE, THREADS, FORK, SPAWN])
+@pytest.mark.parametrize("execution", [INLINE, THREADS, FORK, FORKSERVER])
 @pytest.mark.filterwarnings("ignore:This order uses")
 def test_batches_hold_the_planned_rows(folder, execution):
     dataset = ParquetRows(folder, where=pc.field("id") != 1, cache_bytes=0)

@@ -4,6 +4,7 @@ The package only logs such a failure, since the samples are still right. `tests/
 and puts this folder on PYTHONPATH, so that a new interpreter runs this file when it starts.
 """
 
+import gc
 import logging
 import os
 
@@ -19,3 +20,7 @@ def _record_failure(record):
 
 # A handler would keep the package's warnings from stderr, where tests look for them.
 logging.getLogger("planned_fetch").addFilter(_record_failure)
+
+if __name__ == "sitecustomize":
+    # At the usual threshold, a fifth of the time that torch takes to import goes to collections that find nothing.
+    gc.set_threshold(100_000)
