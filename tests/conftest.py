@@ -53,8 +53,12 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(items):
-    """Those that need the S3 server take longest together, and would else run alone at the end."""
-    items.sort(key=lambda item: not item.nodeid.startswith("tests/s3/"))
+    """The S3 tests go first, or they would run alone at the end.
+
+    Next come those that fork most, since a fork's cost grows with the process, which doubles during a run.
+    """
+    first = ["tests/s3/", "tests/integrations/test_against_torch.py", "tests/workers/", "tests/loader/"]
+    items.sort(key=lambda item: [not item.nodeid.startswith(start) for start in first])
 
 
 @pytest.hookimpl(optionalhook=True)

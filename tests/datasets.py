@@ -1,6 +1,7 @@
 """Datasets and comparisons that many tests share. At the top level of a module, so that they can be pickled."""
 
 import fcntl
+import importlib
 import multiprocessing
 import os
 import random
@@ -119,6 +120,11 @@ def user_warnings(caught):
 def worker_processes():
     workers = [child for child in multiprocessing.active_children() if child.name.startswith("planned_fetch")]
     return [psutil.Process(worker.pid) for worker in sorted(workers, key=lambda worker: worker.name)]
+
+
+def dcp():
+    """Imported late: its 50 MB would slow every fork in every process that collects the tests."""
+    return importlib.import_module("torch.distributed.checkpoint")
 
 
 def make_loader(dataset, batch_size=4, *, seed=7, shuffle=True, drop_last=False, **options):

@@ -11,10 +11,10 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 
 from planned_fetch import Mixture, PlannedSampleLoader, Planner
 from tests.cli.commands import answer, refusal, run, state_of, written
+from tests.datasets import dcp
 
 PLANNER = Planner(1000, global_batch_size=8, seed=7)
 STATE = state_of(PLANNER, 130)
@@ -42,7 +42,7 @@ def saved_distributed(folder, **others):
     loader.load_state_dict(STATE)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        dcp.save({"model": {"weight": torch.ones(3), "step": 5}, "loader": loader, **others}, checkpoint_id=folder)
+        dcp().save({"model": {"weight": torch.ones(3), "step": 5}, "loader": loader, **others}, checkpoint_id=folder)
     return folder
 
 

@@ -7,8 +7,8 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import scipy
 import torch
-from scipy import stats
 from torch.utils import data
 
 from planned_fetch import CheckpointMismatch, DataLoader
@@ -114,7 +114,7 @@ def test_draws_with_replacement_follow_the_weights(weights):
     plan = DataLoader(TEN, 20_000, sampler=sampler, seed=1).planner.plan(1)
     counts, weights = np.bincount(plan.keys.indices(), minlength=10), np.array(weights or [1] * 10)
     assert (counts[weights == 0].sum(), len(set(plan.keys))) == (0, 20_000)
-    assert stats.chisquare(counts[weights > 0], weights[weights > 0] / weights.sum() * 20_000).pvalue > 1e-4
+    assert scipy.stats.chisquare(counts[weights > 0], weights[weights > 0] / weights.sum() * 20_000).pvalue > 1e-4
 
 
 def test_a_sampled_key_knows_its_epoch():

@@ -7,11 +7,10 @@ from collections import defaultdict
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from planned_fetch import DataLoader
-from tests.datasets import AllRandomness, make_loader
+from tests.datasets import AllRandomness, dcp, make_loader
 from tests.examples.running import EXAMPLES
 from tests.integrations import torchrun_jobs
 from tests.integrations.torchrun import forking_torchrun, torchrun
@@ -149,13 +148,13 @@ def draws_of(batches):
 def save_drop_in_and_go_on(rank, folder):
     loader = unseeded_drop_in(rank)
     next(iter(loader))
-    dcp.save({"loader": loader}, checkpoint_id=folder)
+    dcp().save({"loader": loader}, checkpoint_id=folder)
     return draws_of([*loader, *loader])
 
 
 def load_drop_in_and_go_on(rank, folder):
     loader = unseeded_drop_in(100 + rank)
-    dcp.load({"loader": loader}, checkpoint_id=folder)
+    dcp().load({"loader": loader}, checkpoint_id=folder)
     return draws_of([*loader, *loader])
 
 
@@ -171,7 +170,7 @@ def test_the_drop_in_adopts_the_seed_of_a_distributed_checkpoint(tmp_path):
 
 def save_unstarted_drop_in_and_go_on(rank, folder):
     loader = unseeded_drop_in(rank)
-    dcp.save({"loader": loader}, checkpoint_id=folder)
+    dcp().save({"loader": loader}, checkpoint_id=folder)
     return loader.state_dict(), draws_of([*loader, *loader])
 
 

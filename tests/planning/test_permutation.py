@@ -3,9 +3,9 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import scipy
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
 
 from planned_fetch import Planner
 from planned_fetch.planning.permutation import Permutation, extend, hash_of
@@ -47,7 +47,7 @@ def test_huge_orders_are_distinct_in_range_and_spread(size, seed):
 @pytest.mark.parametrize("size", [2, 3, 4, 5])
 def test_all_permutations_of_a_tiny_size_are_equally_likely(size):
     counts = Counter(tuple(order(size, seed)) for seed in range(4000))
-    assert stats.chisquare([counts[each] for each in itertools.permutations(range(size))]).pvalue > SIGNIFICANCE
+    assert scipy.stats.chisquare([counts[each] for each in itertools.permutations(range(size))]).pvalue > SIGNIFICANCE
 
 
 @pytest.mark.parametrize("size", [1024, 1025, 1057, 4097, 2**20 + 1, 2**62])
@@ -55,8 +55,8 @@ def test_first_samples_and_their_distances_are_uniform(size):
     firsts = np.array([order(size, seed=3, epoch=epoch, count=40) for epoch in range(1500)])
     distances = [(firsts[:, other] - firsts[:, 0]) % size for other in (1, 32, 33)]
     for values in (firsts[:, 0], firsts[:, 39], *distances):
-        assert stats.kstest(values / size, "uniform").pvalue > SIGNIFICANCE
-        assert stats.chisquare(np.bincount(values % 7)).pvalue > SIGNIFICANCE
+        assert scipy.stats.kstest(values / size, "uniform").pvalue > SIGNIFICANCE
+        assert scipy.stats.chisquare(np.bincount(values % 7)).pvalue > SIGNIFICANCE
 
 
 @pytest.mark.parametrize("size", [1025, 2**16 + 1, 10**6])
@@ -64,7 +64,7 @@ def test_neighbours_and_positions_are_unrelated(size):
     indices = order(size, seed=11)
     for left, right in [(indices[:-1], indices[1:]), (np.arange(size), indices), (indices, order(size, 11, epoch=1))]:
         for cells in (np.histogram2d(left, right, bins=8)[0], np.histogram2d(left % 8, right % 8, bins=8)[0]):
-            assert stats.chi2_contingency(cells).pvalue > SIGNIFICANCE
+            assert scipy.stats.chi2_contingency(cells).pvalue > SIGNIFICANCE
 
 
 def test_odd_and_even_permutations_both_occur():

@@ -32,7 +32,7 @@ from tests.datasets import (
     wait_until,
     worker_processes,
 )
-from tests.scripts import ROOT, start_script
+from tests.scripts import python_path, start_script
 from tests.workers.test_epochs import hooks
 
 RELEASE = threading.Event()
@@ -182,7 +182,9 @@ def test_a_script_without_a_main_guard_is_told_so(tmp_path):
     script.write_text(
         "from tests.datasets import *\nlist(make_loader(Numbers(4), num_workers=1, multiprocessing_context='spawn'))"
     )
-    result = subprocess.run([sys.executable, script], env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True)
+    result = subprocess.run(
+        [sys.executable, script], env=os.environ | {"PYTHONPATH": python_path()}, capture_output=True
+    )
     assert b"FetchError: Worker 0 exited with code 1 while starting up" in result.stderr
 
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from tests.datasets import Numbers, make_loader, worker_processes
-from tests.scripts import ROOT
+from tests.scripts import python_path
 
 # It runs in a session of its own, so the signals to its group reach nothing else.
 TRAINER = """
@@ -88,7 +88,7 @@ import planned_fetch.workers.process.main
 
 def output_of(script, folder, **variables):
     (folder / "train.py").write_text(script)
-    environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{folder}"} | variables
+    environment = os.environ | {"PYTHONPATH": f"{python_path()}{os.pathsep}{folder}"} | variables
     options = {"cwd": folder, "env": environment, "start_new_session": True, "timeout": 200}
     result = subprocess.run([sys.executable, "train.py"], capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stderr
