@@ -46,8 +46,8 @@ class Lookahead:
     window_blocks: int | None
     cache_share: float = 1.0
     _planner: Planner
-    # For each key, the index that it has in this source, or -1.
-    _indices_of: Callable[[KeyArrays], Indices]
+    # The keys' reads of this source, in order: the position of each one's key, and its index in the source.
+    _reads_of: Callable[[KeyArrays], tuple[Indices, Indices]]
     steps: range = range(MAX_INT64)
 
     def reads(self, steps: range) -> tuple[Indices, Indices]:
@@ -59,8 +59,8 @@ class Lookahead:
         if not steps:
             return np.empty(0, np.int64), np.empty(0, np.int64)
         keys, counts = shares_of_steps(self._planner, steps, self.rank, self.world_size)
-        indices, numbers = self._indices_of(keys), as_array(steps).repeat(counts)
-        return indices[indices >= 0], numbers[indices >= 0]
+        positions, indices = self._reads_of(keys)
+        return indices, as_array(steps).repeat(counts)[positions]
 
     @property
     def is_shuffled(self) -> bool:
@@ -105,11 +105,12 @@ class Lookahead:
     def restricted(self, name: str, is_kept: Callable[[Indices], Any]) -> "Lookahead":
         """Return a lookahead that reads only the indices which `is_kept` marks. `name` stands for that choice."""
 
-        def indices_of(keys: KeyArrays) -> Indices:
-            indices = self._indices_of(keys)
-            return np.where(is_kept(np.maximum(indices, 0)), indices, -1)
+        def reads_of(keys: KeyArrays) -> tuple[Indices, Indices]:
+            positions, indices = self._reads_of(keys)
+            kept = np.asarray(is_kept(indices), bool)
+            return positions[kept], indices[kept]
 
-        return attrs.evolve(self, token=f"{self.token}{name}", indices_of=indices_of)
+        return attrs.evolve(self, token=f"{self.token}{name}", reads_of=reads_of)
 
     def on_this_machine(self) -> list["Lookahead"]:
         """Return lookaheads that together have the reads of this machine's ranks."""
@@ -138,25 +139,30 @@ def lookaheads_for(
             process_count=process_count,
             window_blocks=getattr(planner.shuffle, "window_blocks", None),
             planner=planner,
-            indices_of=functools.partial(_indices_in, source, members[id(source)]),
+            reads_of=functools.partial(_reads_in, source, members[id(source)]),
         )
         for number, source in enumerate(sources)
     ]
     return list(zip(sources, _with_cache_shares(sources, lookaheads), strict=True))
 
 
-def _indices_in(source: Source, members: Mapping[str, Any], keys: KeyArrays) -> Indices:
-    """Return the index that each key has in the source, or -1 if its sample is elsewhere."""
-    found = np.full(len(keys.indices), -1)
+def _reads_in(source: Source, members: Mapping[str, Any], keys: KeyArrays) -> tuple[Indices, Indices]:
+    """Return the positions of the keys that read the source, and their indices in it.
+
+    A key reads it several times if several parts of a `StackDataset` hold it.
+    """
+    found = [(np.empty(0, np.int64), np.empty(0, np.int64))]
     for name, member in members.items():
-        own = np.arange(len(found)) if keys.sources is None else np.flatnonzero(keys.sources == name)
+        own = np.arange(len(keys.indices)) if keys.sources is None else np.flatnonzero(keys.sources == name)
         if member is source:
-            found[own] = keys.indices[own]
+            found.append((own, keys.indices[own]))
             continue
         for route in leaf_routes(member, own.tolist(), keys.indices[own].tolist()):
             if route.dataset is source:
-                found[route.positions] = route.source_indices()
-    return found
+                found.append((np.array(route.positions, np.int64), route.source_indices()))
+    positions, indices = map(np.concatenate, zip(*found, strict=True))
+    order = positions.argsort(kind="stable")
+    return positions[order], indices[order]
 
 
 def _with_cache_shares(sources: list[Source], lookaheads: list[Lookahead]) -> list[Lookahead]:

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, StackDataset, Subset
 
 from planned_fetch import BlockShuffle, DataLoader, Mixture, PaimonRows, ParquetRows, PlannedSampleLoader, TokenWindows
 from planned_fetch.cli import warm as command
@@ -96,6 +96,18 @@ def test_any_steps_on_any_ranks(folder, tmp_path_factory, kind, start, count, wo
     expected = steps_of(loader_of(kind(folder), **options), start, count + 3)
     assert requests_for(kind(folder, cache_dir=cache), start, count, **options) == (expected[:count], 0)
     assert requests_for(kind(folder, cache_dir=cache), start, count + 3, **options)[0] == expected
+
+
+@each_kind
+def test_a_source_that_each_sample_reads_twice_is_warmed_for_both(folder, tmp_path, kind):
+    def pairs(source):
+        return loader_of(StackDataset(source, Subset(source, range(SAMPLES - 1, -1, -1))))
+
+    warm(lambda: pairs(kind(folder, cache_dir=tmp_path)), "--steps=3")
+    source = kind(folder, cache_dir=tmp_path)
+    before = source.io_counter.total().requests
+    assert steps_of(pairs(source), 0, 3) == steps_of(pairs(kind(folder)), 0, 3)
+    assert source.io_counter.total().requests == before
 
 
 @each_kind
