@@ -73,6 +73,13 @@ def pytest_xdist_make_scheduler(config, log):
     return Scheduling(config, log)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _set_aside_survivors():
+    """As after collection, for what the earlier files have imported and cached."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _no_default_s3_host():
     """Without an endpoint or a region, this lookup comes before any request."""

@@ -149,17 +149,21 @@ def observed(batch, with_strides):
 
 def outcome(kind, dataset, options, with_strides):
     """The length, two passes, and the type of the error that ended them."""
-    loader, found = kind(dataset, **options), []
+    loader, found, batches = kind(dataset, **options), [], None
     try:
         for _ in range(2):
             found.append(len(loader))
-            found.extend(observed(batch, with_strides) for batch in loader)
+            batches = iter(loader)
+            found.extend(observed(batch, with_strides) for batch in batches)
     except FetchError as error:
         found.append(type(error.__cause__))
     except Exception as error:
         found.append(type(error))
     if kind is DataLoader:
         loader.close()
+    elif batches is not None and options.get("num_workers"):
+        # After an error, the garbage collector would do this, and wait five seconds for each worker.
+        batches._shutdown_workers()
     return found
 
 
