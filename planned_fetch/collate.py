@@ -314,34 +314,27 @@ def map_leaves(
 
 
 def leaves_of(
-    value: Any,
-    path: str = "",
-    entered: dict[int, Any] | None = None,
-    enters_inner: Callable[[Any], bool] | None = None,
-    depth: int = 0,
-    is_in_object: bool = False,
+    value: Any, path: str = "", depth: int = 0, entered: dict[int, Any] | None = None
 ) -> Iterator[tuple[str, Any]]:
     """Every array and plain value in a batch, inside containers and the attributes of objects.
 
     Each comes after the expression that leads there from `path`. Without a `path` none is made, which is quicker.
-    With `entered`, which keeps containers by their ids, one that is reached again counts as a plain value. So does an
-    object inside another object if `enters_inner` is false for it.
+    With `entered`, which keeps containers by their ids, one that is reached again counts as a plain value.
     """
-    inside: list[tuple[str, Any]] = []
     if depth == _MAX_DEPTH or isinstance(value, _SCALARS) or is_array_like(value) or id(value) in (entered or ()):
-        pass
+        inside = []
     elif isinstance(value, Mapping):
         inside = [(path and f"{path}[{name!r}]", item) for name, item in value.items()]
     elif isinstance(value, list | tuple | deque):
         inside = [(path and f"{path}[{number}]", item) for number, item in enumerate(value)]
-    elif not is_in_object or enters_inner is None or enters_inner(value):
-        inside, is_in_object = [(path and f"{path}.{name}", item) for name, item in attributes_of(value).items()], True
+    else:
+        inside = [(path and f"{path}.{name}", item) for name, item in attributes_of(value).items()]
     if not inside:
         yield path, value
     elif entered is not None:
         entered[id(value)] = value
     for own_path, item in inside:
-        yield from leaves_of(item, own_path, entered, enters_inner, depth + 1, is_in_object)
+        yield from leaves_of(item, own_path, depth + 1, entered)
 
 
 def attributes_of(value: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import functools
 import os
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 
-from planned_fetch.collate import is_plain_tensor, leaves_of, map_leaves
+from planned_fetch.collate import attributes_of, is_plain_tensor, map_leaves
 from planned_fetch.workers.process.arena import MAX_IDLE_REPLIES, Bytes, alias_of_slot
 
 # A smaller tensor is pinned at once, and a smaller batch is copied at once: a thread or a stream would cost more.
@@ -77,9 +77,9 @@ class Accelerator:
         trainers = torch.accelerator.current_stream(self.device)
         trainers.wait_event(event)
         # Or our stream could reuse this memory once the trainer drops it, though its kernels may not have run.
-        for _, leaf in leaves_of(batch, entered={}, enters_inner=_could_be_moved):
-            if _has_own_memory(leaf) and leaf.device == self.device:
-                leaf.record_stream(trainers)
+        for tensor in _tensors_in(batch, {}):
+            if _has_own_memory(tensor) and tensor.device == self.device:
+                tensor.record_stream(trainers)
 
     def finish(self) -> None:
         if self._stream is not None:
@@ -316,9 +316,28 @@ def _movable_in(batch: Any) -> list[Any]:
     return found
 
 
-def _could_be_moved(value: Any) -> bool:
-    """Whether an object inside another may hold tensors that were moved. Any other may be a whole dataset."""
-    return dataclasses.is_dataclass(value) or _has(value, "to")
+def _tensors_in(value: Any, seen: dict[int, Any], is_in_object: bool = False) -> Iterator[torch.Tensor]:
+    """The tensors in a batch, which a transform or a `to()` may have put in objects of any kind.
+
+    An object inside another is entered only if it could have been moved, since it may be a whole dataset. Unlike
+    `leaves_of`, this enters array-likes, has no greatest depth, and passes over plain values quickly.
+    """
+    if isinstance(value, torch.Tensor):
+        yield value
+        return
+    if id(value) in seen:
+        return
+    seen[id(value)] = value
+    inside: Iterable[Any] = ()
+    if isinstance(value, Mapping):
+        inside = value.values()
+    elif isinstance(value, list | tuple | deque):
+        inside = value
+    elif not is_in_object or dataclasses.is_dataclass(value) or _has(value, "to"):
+        inside, is_in_object = attributes_of(value).values(), True
+    for item in inside:
+        if type(item) not in (str, bytes, int, float):
+            yield from _tensors_in(item, seen, is_in_object)
 
 
 def _is_read_late(leaf: Any) -> bool:

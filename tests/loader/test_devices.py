@@ -307,6 +307,10 @@ class Boxes:
     def to(self, device):
         return Boxes(self.corners.to(device))
 
+    def __array__(self):
+        """Other searches of a batch stop at an object that has this."""
+        return self.corners.numpy()
+
 
 @pytest.mark.parametrize("copy", COPIES)
 def test_each_tensor_is_kept_for_the_stream_that_asked_for_its_batch(cuda, copy):
