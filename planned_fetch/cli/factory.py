@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import attrs
+import click
 
 from planned_fetch.checkpoint.mismatch import contrast, label_of_field, with_current_identities
 from planned_fetch.checkpoint.state import Checkpoint, CheckpointMismatch
@@ -93,6 +94,19 @@ def require_fixed_seed(made: Any) -> None:
             )
 
 
+def world_size_of(made: Any) -> int | None:
+    """Return the number of distinct shares that the factory's loader was given, if it was given several ranks.
+
+    One rank says nothing of the run, since a factory may take its ranks from a job that has not started.
+    """
+    if loader := as_loader(made):
+        from planned_fetch.loader.loader import session_of
+
+        if (ranks := session_of(loader).given_ranks).world_size and ranks.world_size > 1:
+            return ranks.world_size // ranks.replication
+    return None
+
+
 def dataset_and_planner(made: Any) -> tuple[Any, Planner | None]:
     """Return the dataset and the planner in what a factory made. Either may be None."""
     if isinstance(made, Planner):
@@ -163,7 +177,7 @@ def _require_same_epochs(loader: Any, world_size: int) -> None:
             )
 
 
-def planner_to_come(saved: Checkpoint | None, made: Any, world_size: int) -> Planner:
+def planner_to_come(saved: Checkpoint | None, made: Any, world_size: int | None) -> Planner:
     """Return the planner that the factory's run will follow, from the checkpoint on or else from its start.
 
     That run may have amendments which the checkpoint lacks. If it would refuse the checkpoint, the latter's plan holds.
@@ -171,22 +185,27 @@ def planner_to_come(saved: Checkpoint | None, made: Any, world_size: int) -> Pla
     if saved and (own := dataset_and_planner(made)[1]) and not listed_timeline_of(own):
         with contextlib.suppress(CheckpointMismatch):
             if planner := _resumed_planner(saved, made, world_size):
-                require_same_shares(saved, planner, world_size)
+                require_same_shares(saved, planner, world_size or 1)
                 return planner
-    return choose_planner(saved, made, world_size)
+    return choose_planner(saved, made, world_size or 1)
 
 
-def _resumed_planner(saved: Checkpoint, made: Any, world_size: int) -> Planner | None:
+def _resumed_planner(saved: Checkpoint, made: Any, world_size: int | None) -> Planner | None:
     """Return what the factory's loader, or one with its planner, would have after `load_state_dict`."""
-    planner = choose_planner(None, made, world_size)
+    planner = choose_planner(None, made, world_size or 1)
     dataset, identity, amends = None, dataset_identity_of(planner), False
     if loader := as_loader(made):
         from planned_fetch.loader.loader import session_of
 
         session = session_of(loader)
-        dataset, identity = loader.dataset, session.identity
-        # Without --world-size, a DataLoader's batch_size does not tell the global one.
-        amends = session.amends_to_fit and (world_size > 1 or session.step_size_per_rank is None)
+        dataset, identity, amends = loader.dataset, session.identity, session.amends_to_fit
+        if amends and world_size is None and session.step_size_per_rank is not None:
+            amends = False
+            click.echo(
+                "This DataLoader's global batch size depends on its ranks, so the checkpoint's is assumed. "
+                'To follow on_mismatch="amend", give the run\'s --world-size.',
+                err=True,
+            )
         if session.seed_is_drawn:
             planner = replanned(planner, seed=saved.seed)
     current = attrs.evolve(saved, seed=planner.seed, dataset=identity, plan=describe_settings(planner))

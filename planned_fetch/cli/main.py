@@ -53,7 +53,9 @@ _step = click.argument("step", type=_NUMBER)
 _key = click.option("--key", metavar="A.B", help="Which state, if the file holds several.")
 _FACTORY_HELP = "A function that returns the run's loader, dataset or planner."
 _factory = functools.partial(click.option, "--factory", metavar="MODULE:FUNCTION", help=_FACTORY_HELP)
-_world_size = _number_option("--world-size", _WholeNumber(1, 2**16), "Divide steps among N ranks.", default=1)
+_RANK_COUNT = _WholeNumber(1, 2**16)
+_world_size = _number_option("--world-size", _RANK_COUNT, "Divide steps among N ranks.", default=1)
+_runs_world_size = _number_option("--world-size", _RANK_COUNT, "The run's. Default: the loader's own, or 1.")
 _ray = click.option("--ray", metavar="ADDRESS", help="Use --workers on this Ray cluster, such as auto or host:6379.")
 _rank = _number_option("--rank", _NUMBER, "Only this rank's share.")
 
@@ -202,7 +204,7 @@ def simulate(
 @_factory()
 @_number_option("--start", _NUMBER, "The first step. Default: the checkpoint's, or 0.")
 @_number_option("--steps", _POSITIVE, "How many. Default: the rest of that epoch.")
-@_world_size
+@_runs_world_size
 @_number_option("--micro-batches", _WholeNumber(1, 2**16), "Of each rank's share. Default: the loader's, or 1.")
 @_number_option("--count", _WholeNumber(1, 1024), "How many steps to list for each measure. Default: 3.", default=3)
 @_key
@@ -316,21 +318,21 @@ def _ray_workers(address: str | None, count: int | None) -> Any:
 @_factory(required=True, help="A function that returns the run's loader, or with a STATE its dataset.")
 @_number_option("--start", _NUMBER, "The first step. Default: the STATE's next, or 0.")
 @_number_option("--steps", _POSITIVE, "How many.", required=True)
-@_world_size
+@_runs_world_size
 @click.option("--ranks", metavar="A-B,C", help="The ranks that use this machine's cache. Default: all.")
 @click.option("--dry-run", is_flag=True, help="Only say how many bytes are needed, and whether they fit.")
 @_key
 def warm(
-    state: Path | None, factory: str, world_size: int, ranks: str | None, key: str | None, **options: Any
+    state: Path | None, factory: str, world_size: int | None, ranks: str | None, key: str | None, **options: Any
 ) -> Report:
     """Fill cache_dir with what some steps will read.
 
     To go on after a kill, run the same command again.
     """
-    from planned_fetch.cli.warm import parse_ranks, warm_steps
+    from planned_fetch.cli.warm import warm_steps
 
-    saved, chosen = read_state(state, key)[0] if state else None, parse_ranks(ranks, world_size)
-    return warm_steps(saved, call_factory(factory, saved), world_size, chosen, **options)
+    saved = read_state(state, key)[0] if state else None
+    return warm_steps(saved, call_factory(factory, saved), world_size, ranks, **options)
 
 
 def _require_writable(state: Path | None, **options: Path | None) -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from planned_fetch.checkpoint.state import Checkpoint
-from planned_fetch.cli.factory import as_loader, planner_to_come, require_fixed_seed, require_same_shares
+from planned_fetch.cli.factory import as_loader, planner_to_come, require_fixed_seed, require_same_shares, world_size_of
 from planned_fetch.cli.output import Report, with_progress
 from planned_fetch.cli.questions import bounded_plan
 from planned_fetch.planning.micro_batches import Division
@@ -20,12 +20,14 @@ def preflight_steps(
     made: Any,
     start: int | None,
     steps: int | None,
-    world_size: int,
+    world_size: int | None,
     micro_batches: int | None,
     count: int,
 ) -> Report:
     """Measure `steps` steps from `start`. By default they are what is left of the checkpoint's epoch, or the first."""
-    planner, division = planner_to_come(saved, made, world_size), _division(made, world_size, micro_batches)
+    known_world_size = world_size or world_size_of(made)
+    planner, world_size = planner_to_come(saved, made, known_world_size), known_world_size or 1
+    division = _division(made, world_size, micro_batches)
     if start is None:
         start = saved.step if saved else 0
     timeline, plan = timeline_of(planner).planned("preflight"), bounded_plan(planner, start)
@@ -44,6 +46,7 @@ def preflight_steps(
     facts = {
         "first_step": start,
         "steps": len(chosen),
+        "world_size": world_size,
         "distinct_shapes": len(shapes) or None,
         "heaviest": [_row(by, heavy) for by, found in heaviest.items() for heavy in found],
         "shapes": [{"rows": rows, "width": width, "batches": shapes[rows, width]} for rows, width in largest_first],

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import click
 import numpy as np
 
 from planned_fetch.checkpoint.state import Checkpoint
-from planned_fetch.cli.factory import dataset_and_planner, planner_to_come, require_fixed_seed
+from planned_fetch.cli.factory import dataset_and_planner, planner_to_come, require_fixed_seed, world_size_of
 from planned_fetch.cli.output import Refusal, Report
 from planned_fetch.datasets.wrappers import leaves, sources_in
 from planned_fetch.io.cache import Cache
@@ -26,7 +27,7 @@ from planned_fetch.planning.settings import sources_of
 from planned_fetch.tables.budget import USABLE_SHARE
 from planned_fetch.tables.ranges import RangeSource, reader_of
 from planned_fetch.tables.rows import TableSource, table_of, warming_of
-from planned_fetch.tables.warmed import Warming
+from planned_fetch.tables.warmed import MAX_INDEXES, Warming
 from planned_fetch.util import MAX_INT64, Indices, size_text
 
 _MAX_SAMPLES = 2**27
@@ -37,7 +38,7 @@ _THREADS = 4
 _FILE_BYTES = 256
 
 
-def parse_ranks(text: str | None, world_size: int) -> list[int]:
+def _parse_ranks(text: str | None, world_size: int) -> list[int]:
     """Return the ranks that `--ranks` lists, as in `0-3,8`."""
     ranks = set(range(world_size) if text is None else ())
     for part in text.split(",") if text is not None else ():
@@ -51,8 +52,8 @@ def parse_ranks(text: str | None, world_size: int) -> list[int]:
 def warm_steps(
     saved: Checkpoint | None,
     made: Any,
-    world_size: int,
-    ranks: Sequence[int],
+    given_world_size: int | None,
+    listed_ranks: str | None,
     *,
     start: int | None,
     steps: int,
@@ -62,8 +63,10 @@ def warm_steps(
     dataset, planner = dataset_and_planner(made)
     if dataset is None or (planner is None and saved is None):
         raise Refusal("The factory must return the run's loader, or its dataset if a STATE is given.")
+    known_world_size = given_world_size or world_size_of(made)
+    ranks = _parse_ranks(listed_ranks, world_size := known_world_size or 1)
     _require_own_list(planner, world_size, ranks)
-    planner = planner_to_come(saved, made, world_size)
+    planner = planner_to_come(saved, made, known_world_size)
     if saved is None:
         require_fixed_seed(made)
     start = (saved.step if saved else 0) if start is None else start
@@ -101,7 +104,7 @@ def warm_steps(
         click.echo(f"{folder.need()}, which has room for {size_text(folder.room_bytes)}.", err=True)
     for folder in () if dry_run else folders.values():
         folder.fill()
-    facts = {"first_step": start, "steps": steps, "ranks": len(ranks), "filled": not dry_run}
+    facts = {"first_step": start, "steps": steps, "world_size": world_size, "ranks": len(ranks), "filled": not dry_run}
     tables = {"caches": [folder.row() for folder in folders.values()], "sources": rows}
     return Report(facts | tables, json_only=() if rows[0]["source"] else ["source"])
 
@@ -170,6 +173,7 @@ class _Folder:
         self._steps, self._rank_count, self._lock = steps, rank_count, threading.Lock()
         self._warmings: list[Warming] = []
         self._sizes: dict[str, int] = {}
+        self._openings = Counter[str]()
         self._needed_bytes = self._found_bytes = 0
 
     def add(self, warming: Warming, disk: DiskCache) -> None:
@@ -177,6 +181,12 @@ class _Folder:
         if not self._warmings or disk.budget_bytes < self._disk.budget_bytes:
             self._disk: DiskCache = disk
         self._warmings.append(warming)
+        self._openings[key := warming.warmed.list_key()] += 1
+        if self._openings[key] > MAX_INDEXES:
+            raise Refusal(
+                f"The factory opens the same files more than {MAX_INDEXES} times with the cache_dir "
+                f"{disk.path.parent}, and no more can be warmed. Open them once, and use that dataset in each place."
+            )
         sizes = dict.fromkeys(warming.kept_keys, 0.0) | {item.key: size for own in warming.stages for item, size in own}
         for key in (key for key in sizes if key not in self._sizes):
             found = disk.size_of(key)

@@ -92,7 +92,7 @@ def heaviest_steps(
     count, measures = integer_in(count, "count", 1), measures_of(timeline)
     if by is not None and by not in measures:
         causes = {"cost": "needs costs="} | dict.fromkeys(_MEASURES_OF_LENGTHS, "needs lengths=")
-        cause = causes.get(by, 'is none of "tokens", "longest", "padded" and "cost"')
+        cause = causes.get(str(by), 'is none of "tokens", "longest", "padded" and "cost"')
         raise ValueError(f"by={by!r:.40} {cause}. This planner can measure {measures}.")
     found: list[HeavyStep] = []
     chosen, undivided = by or measures[0], Division(1, 1, None)

@@ -119,13 +119,47 @@ class GatherPlan:
         return taken
 
 
+def find_loaded(
+    cache: Cache, requests: Sequence[Request], indexes_of: Callable[[str], Sequence[RowIndex]]
+) -> GatherPlan | None:
+    """Return where the cells are among the loaded items of each column's indexes, or None if one is in none of them.
+
+    A cell comes from the first index that has it. Each index must list its `rows`.
+    """
+    pieces: dict[str, tuple[CacheItem, list[_Piece]]] = {}
+    for all_names, shaped in requests:
+        for indexes, group in itertools.groupby(all_names, indexes_of):
+            names, rows = list(group), shaped.ravel()
+            searches = [(index, *_searched(index.rows[names[0]], rows)) for index in indexes if index.rows]
+            # Before any item is looked for, which takes a call to the file system.
+            if not np.any([is_held for _, _, is_held in searches], axis=0).all():
+                return None
+            is_missing = np.ones(len(rows), bool)
+            for index, positions, is_held in searches:
+                slots = np.flatnonzero(is_held & is_missing)
+                places = positions[slots] if index.places is None else index.places[positions[slots]]
+                for number, own, offsets in split(index.starts[names[0]], places):
+                    if cache.is_loaded((item := index.item(number)).key):
+                        pieces.setdefault(item.key, (item, []))[1].append(_Piece(names, slots[own], offsets))
+                        is_missing[slots[own]] = False
+            if is_missing.any():
+                return None
+    return GatherPlan(cache, requests, list(pieces.values()))
+
+
 def positions_among(held: Array, rows: Indices) -> Indices | None:
     """Return where each of `rows` is in the ascending `held`, or None if one is not there."""
+    positions, is_held = _searched(held, rows)
+    return positions if is_held.all() else None
+
+
+def _searched(held: Array, rows: Indices) -> tuple[Indices, Array]:
+    """Return where each of `rows` belongs in the ascending `held`, and whether it is there."""
     if not len(held):
-        return None if rows.size else rows
+        return rows, np.zeros(rows.shape, bool)
     # Unless the types are equal, NumPy converts all of `held`.
     positions = held.searchsorted(rows.astype(held.dtype, copy=False))
-    return positions if (held.take(positions, mode="clip") == rows).all() else None
+    return positions, held.take(positions, mode="clip") == rows
 
 
 def split(starts: Indices, positions: Indices) -> Iterator[tuple[int, Indices, Indices]]:

@@ -6,7 +6,6 @@ it serves any number of ranks and workers, and rows that it lacks are read as us
 
 import contextlib
 import functools
-import itertools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,12 +18,12 @@ from planned_fetch.io.disk_cache import CacheItem, Entry, key_of
 from planned_fetch.tables.blocks import TableBlocks
 from planned_fetch.tables.budget import sizes_by_block
 from planned_fetch.tables.convert import Array, Cells
-from planned_fetch.tables.gather import Request, RequestsFor, RowIndex, split
+from planned_fetch.tables.gather import Request, RequestsFor, RowIndex, find_loaded, split
 from planned_fetch.tables.subsets import blob_group, row_subset
 from planned_fetch.util import Indices, distinct, lazy
 
 # A source keeps the indexes of this many runs of `warm`, which may be for other ranks, steps or seeds.
-_MAX_INDEXES = 16
+MAX_INDEXES = 16
 _GROUP_BYTES, _OFFSET_BYTES = 2**23, 8
 _CHUNK_ROWS = 2**19
 # Stands for the size of a column's BLOBs if the block that was measured has none.
@@ -52,17 +51,11 @@ class WarmedRows:
         self._hint = hint
 
     def cells(self, requests: Sequence[Request]) -> dict[str, Cells] | None:
-        """Return the cells if one index has them all. Otherwise give the deferred hint, and return None."""
-        for by_column in self._indexes:
-            parts = [
-                (index, list(own), rows)
-                for names, rows in requests
-                for index, own in itertools.groupby(names, by_column.__getitem__)
-            ]
-            plans = [plan for index, own, rows in parts if (plan := index.find([(own, rows)])) and plan.is_loaded]
-            if len(plans) == len(parts):
-                with contextlib.suppress(_Evicted):
-                    return {name: cells for plan in plans for name, cells in plan.cells().items()}
+        """Return the cells if they were all warmed. Otherwise give the deferred hint, and return None."""
+        plan = find_loaded(self.cache, requests, lambda name: [by_column[name] for by_column in self._indexes])
+        if plan is not None:
+            with contextlib.suppress(_Evicted):
+                return plan.cells()
         hint, self._hint = self._hint, None
         if hint is not None:
             hint()
@@ -70,18 +63,19 @@ class WarmedRows:
 
     def publish(self, index_key: str) -> None:
         """Show readers an index that is in the disk cache."""
-        disk, key = self.cache.disk, self._list_key()
+        disk, key = self.cache.disk, self.list_key()
         assert disk is not None
         with disk.file_lock(key_of(key, "update")):
             keys = list(dict.fromkeys([index_key, *self._listed()]))
-            disk.put(key, {"keys": np.array(keys[:_MAX_INDEXES])})
+            disk.put(key, {"keys": np.array(keys[:MAX_INDEXES])})
         vars(self).pop("_indexes", None)
 
-    def _list_key(self) -> str:
+    def list_key(self) -> str:
+        """Return the key of the list of indexes. Datasets that have the same rows share it."""
         return key_of(self._key(), "warmed")
 
     def _listed(self) -> list[str]:
-        entry = self.cache.disk and self.cache.disk.get(self._list_key())
+        entry = self.cache.disk and self.cache.disk.get(self.list_key())
         return entry["keys"].tolist() if entry else []
 
     @lazy

@@ -48,6 +48,17 @@ def test_steps_are_divided_as_the_loader_divides_them(name):
     assert found["shapes"] == [{"rows": 2, "width": 48, "batches": 12}]
 
 
+def on_two_shares():
+    return factories.packed_loader(rank=1, world_size=4, replication=2)
+
+
+@pytest.mark.parametrize(("options", "world_size"), [([], 2), (["--world-size=1"], 1), (["--world-size=3"], 3)])
+def test_the_world_size_is_the_loaders_unless_one_is_given(options, world_size):
+    found = answer("preflight", "--factory", f"{__name__}:on_two_shares", "--steps", 4, *options)
+    assert found["world_size"] == world_size
+    assert found["shapes"] == [{"rows": 6 // world_size, "width": 48, "batches": 4 * world_size}]
+
+
 def without_a_seed():
     return DataLoader(Packed([[1, 2]] * 8, [2] * 8, capacity=4), 2, shuffle=True)
 

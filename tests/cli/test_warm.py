@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DistributedSampler, StackDataset, Subset
+from torch.utils.data import ConcatDataset, DistributedSampler, StackDataset, Subset
 
 from planned_fetch import BlockShuffle, DataLoader, Mixture, PaimonRows, ParquetRows, PlannedSampleLoader, TokenWindows
 from planned_fetch.cli import warm as command
@@ -171,6 +171,37 @@ def test_runs_for_other_steps_add_up_and_evict_what_else_is_there(folder, tmp_pa
     assert requests_for(make(), 0, 14)[1] == 0
 
 
+@each_kind
+def test_a_batch_may_have_rows_from_several_runs(folder, tmp_path, kind):
+    for rank in (0, 1):
+        warm(lambda: loader_of(kind(folder, cache_dir=tmp_path)), "--steps=9", "--world-size=4", f"--ranks={rank}")
+    share = {"rank": 0, "world_size": 2}
+    expected = steps_of(loader_of(kind(folder), **share), 0, 9)
+    assert requests_for(kind(folder, cache_dir=tmp_path), 0, 9, **share) == (expected, 0)
+
+
+@each_kind
+def test_an_earlier_run_serves_what_a_later_one_has_lost(folder, tmp_path, kind):
+    warm(lambda: loader_of(kind(folder, cache_dir=tmp_path)), "--steps=5")
+    earlier = entries_in(tmp_path)
+    warm(lambda: loader_of(kind(folder, cache_dir=tmp_path)), "--start=2", "--steps=5")
+    # Its largest items. The index is smaller.
+    for path in sorted(set(entries_in(tmp_path)) - set(earlier), key=lambda path: path.stat().st_size)[-3:]:
+        path.unlink()
+    assert requests_for(kind(folder, cache_dir=tmp_path), 0, 5) == (steps_of(loader_of(kind(folder)), 0, 5), 0)
+
+
+def test_files_that_are_opened_too_often_are_refused(folder, tmp_path):
+    def make(count):
+        parts = [Subset(rows(folder, cache_dir=tmp_path), range(own, SAMPLES, count)) for own in range(count)]
+        return loader_of(ConcatDataset(parts), batch_size=60)
+
+    assert "Open them once" in warm(lambda: make(17), "--steps=3", command=refusal)
+    warm(lambda: make(16), "--steps=3")
+    steps_of(loader := make(16), 0, 3)
+    assert loader.stats().requests == 0
+
+
 def test_a_checkpoint_gives_the_plan_and_the_first_step(folder, tmp_path):
     (loader := loader_of(windows(folder), batch_size=5)).seek(30)
     report = warm(
@@ -202,6 +233,23 @@ def test_a_run_that_is_amended_to_fit_other_ranks_is_followed(folder, tmp_path, 
     (loader := make(rank=1, world_size=2)).load_state_dict(state)
     steps_of(loader, 9, 3)
     assert (report["sources"][0]["samples"], loader.stats().requests) == (samples, 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "share"), [(["--world-size=1"], {}), ([], {"rank": 1, "world_size": 3})], ids=["one", "the loader's"]
+)
+def test_a_larger_batch_is_followed_if_the_ranks_are_known(folder, tmp_path, options, share):
+    def make(batch_size=16, **share):
+        dataset = windows(folder, cache_dir=tmp_path)
+        return DataLoader(dataset, batch_size, shuffle=True, seed=5, on_mismatch="amend", **share)
+
+    (loader := make(4)).seek(9)
+    arguments = written(tmp_path / "s", state := loader.state_dict()), "--steps=3"
+    assert "give the run's --world-size" in warm(make, *arguments, "--dry-run", command=run).stderr
+    report = warm(lambda: make(**share), *arguments, *options)
+    (loader := make(**share)).load_state_dict(state)
+    steps_of(loader, 9, 3)
+    assert (report["world_size"], loader.stats().requests) == (share.get("world_size", 1), 0)
 
 
 def test_a_dataloaders_batch_is_one_ranks(folder, tmp_path):

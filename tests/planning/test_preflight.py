@@ -92,6 +92,7 @@ def test_costs_alone_give_the_heaviest_steps_but_no_shapes():
     ("options", "message"),
     [
         ({"by": "cost"}, "needs costs="),
+        ({"by": ["tokens"]}, "is none of"),
         ({"by": "bytes"}, "is none of"),
         ({"count": 0}, "count must be at least 1"),
         ({"world_size": 0}, "world_size must be at least 1"),
