@@ -5,7 +5,6 @@ import shutil
 import pytest
 
 from planned_fetch import BlockShuffle, FetchError, MdsRows, WebDatasetRows
-from tests.datasets import UNFORKED
 from tests.s3.proxy import CUT_IN_THE_ANSWER
 from tests.s3.server import filesystem
 from tests.shard_files import SHARED, checked_epoch, loader_of, write_numbered_mds, write_tars
@@ -21,7 +20,8 @@ def test_an_epoch_is_read_once_in_large_requests(tmp_path, tmp_path_factory, pro
     dataset = kind(upload(), filesystem=filesystem(proxy.endpoint), **cache)
     proxy.requests.clear()
     # At the adaptive depth, one worker could finish so short an epoch while the other starts.
-    options = {"num_workers": workers, "prefetch_factor": 1, "persistent_workers": False, **UNFORKED}
+    # They are spawned, so that a cache key which depended on the hash seed would show.
+    options = {"num_workers": workers, "prefetch_factor": 1, "persistent_workers": False}
     loader = loader_of(dataset, BlockShuffle(window_blocks=3), **options)
     assert len(checked_epoch(loader, samples)) == len(samples)
     assert 0.9 * stored < proxy.bytes_asked <= 1.15 * stored

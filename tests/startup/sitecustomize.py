@@ -22,5 +22,5 @@ def _record_failure(record):
 logging.getLogger("planned_fetch").addFilter(_record_failure)
 
 if __name__ == "sitecustomize":
-    # At the usual threshold, a fifth of the time that torch takes to import goes to collections that find nothing.
-    gc.set_threshold(100_000)
+    # Full collections take a quarter of the time in which torch is imported. Those of young objects stay as they are.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
