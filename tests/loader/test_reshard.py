@@ -172,6 +172,21 @@ def test_a_resharded_data_loaders_state_fits_one_that_is_made_for_the_new_ranks(
     assert [batch.tolist() for batch in batches] == [batch.tolist() for batch in other]
 
 
+def test_a_rank_joins_with_the_first_sampler_if_that_drops_samples():
+    def as_the_job_began(rank):
+        return DataLoader(range(100), 4, sampler=data.DistributedSampler(range(100), 3, rank, drop_last=True), seed=1)
+
+    survivors = [as_the_job_began(rank) for rank in range(3)]
+    seen = [index for loader in survivors for index in next(iter(loader)).tolist()]
+    loaders = [*survivors, as_the_job_began(0)]
+    for rank, loader in enumerate(loaders):
+        loader.reshard(rank=rank, world_size=4)
+    loaders[3].load_state_dict(survivors[0].state_dict())
+    for loader in loaders:
+        seen += [index for batch in loader if not any(loader.last_plan.padding) for index in batch.tolist()]
+    assert len(seen) == len(set(seen)) == 99
+
+
 def test_replicas_stay_replicas():
     loader = PlannedSampleLoader(range(6), Planner(6, global_batch_size=6, shuffle=False), world_size=1, replication=2)
     loader.reshard(rank=3, world_size=6)
