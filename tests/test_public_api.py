@@ -316,14 +316,14 @@ diff FIRST SECOND [--key...] [--json]
 inspect STATE [--key] [--json]
 locate STATE SAMPLES... [--epoch...] [--factory] [--key] [--json]
 manifest PATHS... --out [--format] [--ray] [--workers] [--json]
-preflight [STATE] [--factory] [--start] [--steps] [--world-size=1] [--micro-batches] [--count=3] [--key] [--json]
+preflight [STATE] [--factory] [--start] [--steps] [--world-size] [--micro-batches] [--count=3] [--key] [--json]
 replay STATE STEP --factory --out [--sheet] [--world-size=1] [--rank] [--key] [--json]
 show STATE STEP [--world-size=1] [--rank] [--factory] [--key] [--json]
 simulate [STATE] [--factory] [--start=0] [--steps] [--world-size=1] [--plot] [--key] [--json]
 tokenize [PATHS...] --out --tokenizer [--column] [--where] [--format] [--factory] [--eos] [--no-eos] [--skip-bad-rows]
         [--shard-tokens=1073741824] [--workers] [--ray] [--json]
 tune FACTORY [--batch-size] [--max-workers] [--seconds=2.0] [--json]
-warm [STATE] --factory [--start] --steps [--world-size=1] [--ranks] [--dry-run] [--key] [--json]
+warm [STATE] --factory [--start] --steps [--world-size] [--ranks] [--dry-run] [--key] [--json]
 """
 
 PROTOCOLS = {"__call__", "__enter__", "__exit__", "__getitem__", "__getitems__", "__iter__", "__len__"}
