@@ -126,7 +126,9 @@ def test_a_compressed_shard_is_decoded_once_an_epoch(folder, tmp_path, write, is
     kind, samples = write(folder, [10] * 24, 1000, is_compressed=True)
     cache_bytes = 12 * 10 * (4608 if write is tars else 1020)
     dataset = kind(folder, cache_bytes=cache_bytes, cache_dir=tmp_path / "cache" if is_shared else None)
-    loader = loader_of(dataset, BlockShuffle(window_blocks=2), 10, num_workers=2 * is_shared, persistent_workers=False)
+    # Each step takes a whole block, so a worker that got further ahead would evict what the other has yet to read.
+    workers = {"num_workers": 2, "prefetch_factor": 1} if is_shared else {}
+    loader = loader_of(dataset, BlockShuffle(window_blocks=2), 10, persistent_workers=False, **workers)
     checked_epoch(loader, samples)
     assert 0.8 * stored_bytes(folder) < loader.stats().bytes_read < 1.15 * stored_bytes(folder)
 
