@@ -3,6 +3,7 @@
 import contextlib
 
 import lightning
+import s3fs  # noqa: F401 (Lightning would import it in each fork, to save a checkpoint)
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
