@@ -53,11 +53,12 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(items):
-    """The S3 tests go first, or they would run alone at the end.
+    """Those with Ray or S3 go first, or they would run alone at the end.
 
     Next come those that fork most, since a fork's cost grows with the process, which doubles during a run.
     """
-    first = ["tests/s3/", "tests/integrations/test_against_torch.py", "tests/workers/", "tests/loader/"]
+    longest = ["new_arrow/test_ray", "new_arrow/test_two_hosts", "new_arrow/test_manual", "s3/"]
+    first = [f"tests/{start}" for start in (*longest, "integrations/test_against_torch", "workers/", "loader/")]
     items.sort(key=lambda item: [not item.nodeid.startswith(start) for start in first])
 
 
