@@ -19,13 +19,22 @@ from planned_fetch.planning.planner import Planner
 from planned_fetch.planning.settings import is_packed
 from planned_fetch.util import integer_in, needing_extra
 
-with needing_extra("torchtitan", "The torchtitan integration"):
-    _IS_FLAT = require_supported("torchtitan") >= [0, 4]
-    if _IS_FLAT:
-        from torchtitan.components.data import DatasetBuildContext, TextCollator, TextSequence
-        from torchtitan.components.data.loader import BaseDataLoader
-    else:
-        from torchtitan.components.dataloader import BaseDataLoader
+try:
+    with needing_extra("torchtitan", "The torchtitan integration"):
+        _IS_FLAT = require_supported("torchtitan") >= [0, 4]
+        if _IS_FLAT:
+            from torchtitan.components.data import DatasetBuildContext, TextCollator, TextSequence
+            from torchtitan.components.data.loader import BaseDataLoader
+        else:
+            from torchtitan.components.dataloader import BaseDataLoader
+except ImportError as error:
+    # torchtitan does not tell pip which torch it needs.
+    if (error.name or "").partition(".")[0] != "torch":
+        raise
+    raise ImportError(
+        f"This torchtitan needs a newer torch than {torch.__version__}, and 0.4 needs 2.15. "
+        "Upgrade torch, or: pip install 'torchtitan<0.4'"
+    ) from error.__cause__
 
 __all__ = ["PlannedDataLoader"]
 

@@ -127,3 +127,12 @@ def test_more_documents_than_the_model_has_room_for_are_refused(build):
     assert rows_in(build(pairs, max_num_documents=4), 1)
     with pytest.raises(ValueError, match="4 documents, but max_num_documents is 3"):
         rows_in(build(pairs, max_num_documents=3), 1)
+
+
+def test_a_torchtitan_that_needs_a_newer_torch_says_so(tmp_path, monkeypatch):
+    (tmp_path / "torchtitan/components").mkdir(parents=True)
+    (tmp_path / "torchtitan/__init__.py").write_text("__version__ = '0.4.0'")
+    (tmp_path / "torchtitan/components/data.py").write_text("from torch.distributed import a_later_function")
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(sys.modules), pytest.raises(ImportError, match=r"newer torch than .*'torchtitan<0\.4'"):
+        importlib.import_module("planned_fetch.integrations.torchtitan")
